@@ -1,0 +1,1 @@
+//! Linux networking through netlink and system calls.

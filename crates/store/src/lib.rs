@@ -1,0 +1,1 @@
+//! What a podwire node remembers of its pods.

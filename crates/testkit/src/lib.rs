@@ -1,0 +1,1 @@
+//! Throwaway hosts and clusters for podwire's tests.
