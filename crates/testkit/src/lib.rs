@@ -1,1 +1,3 @@
 //! Throwaway hosts and clusters for podwire's tests.
+
+pub mod harness;

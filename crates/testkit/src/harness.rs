@@ -1,0 +1,221 @@
+//! The glue for test binaries that declare `harness = false`.
+//!
+//! Each test runs in a process of its own. Under root that process gets fresh network, mount and PID namespaces,
+//! so a test cannot touch the machine's network, and whatever it started ends with it.
+//!
+//! ```no_run
+//! use testkit::harness::{self, Need};
+//!
+//! fn pods_reach_each_other() {}
+//! fn results_match_the_reference() {}
+//!
+//! fn main() -> std::process::ExitCode {
+//!     let tests = testkit::tests![pods_reach_each_other, results_match_the_reference.needs(Need::Reference)];
+//!     harness::run(&[Need::Root], [tests])
+//! }
+//! ```
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `PODWIRE_TEST_NO_SKIP=1` | A test whose needs are not met fails instead of being ignored |
+//! | `PODWIRE_TEST_SLOW=1` | The machine is emulated: longer deadlines, smaller counts |
+//! | `PODWIRE_TEST_BIN_DIR` | Where to find our binaries, instead of those that Cargo built |
+//! | `PODWIRE_TEST_REFERENCE_DIR` | Where to find the reference plugins 1.3.0 |
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use libtest_mimic::{Arguments, Failed, Trial};
+
+/// Tells a child process which test to run.
+const CHILD: &str = "PODWIRE_TEST_CHILD";
+
+/// Lists functions as tests, each named by its module and its own name, and optionally followed by calls of
+/// [`Test`](crate::harness::Test)'s methods.
+#[macro_export]
+macro_rules! tests {
+    ($($body:ident $(.$method:ident($argument:expr))*),* $(,)?) => {
+        vec![$(
+            $crate::harness::Test::new(concat!(module_path!(), "::", stringify!($body)), $body)
+                $(.$method($argument))*
+        ),*]
+    };
+}
+
+/// The path of one of the calling package's binaries.
+#[macro_export]
+macro_rules! binary {
+    ($name:literal) => {
+        $crate::harness::binary($name, env!(concat!("CARGO_BIN_EXE_", $name)))
+    };
+}
+
+/// Something that a test cannot run without.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Need {
+    /// The right to make namespaces and configure them.
+    Root,
+    /// A program on `PATH`.
+    Program(&'static str),
+    /// The reference plugins, in [`reference_dir`].
+    Reference,
+    /// A kernel whose bridges can filter VLANs.
+    VlanFiltering,
+    /// A kernel with SCTP sockets.
+    Sctp,
+}
+
+impl Need {
+    /// Says what is missing, if anything is.
+    fn lack(self) -> Option<String> {
+        use rustix::net::{AddressFamily, SocketType, ipproto, socket};
+
+        let (met, what) = match self {
+            Self::Root => (succeeds_in_isolation("true"), "root and util-linux".to_owned()),
+            Self::Program(name) => (find_program(name).is_some(), format!("the program {name}")),
+            Self::Reference => {
+                let dir = reference_dir();
+                (dir.join("bridge").is_file(), format!("the reference plugins in {}", dir.display()))
+            }
+            Self::VlanFiltering => (
+                succeeds_in_isolation("ip link add probe type bridge vlan_filtering 1"),
+                "a kernel with bridge VLAN filtering".to_owned(),
+            ),
+            Self::Sctp => (
+                socket(AddressFamily::INET, SocketType::STREAM, Some(ipproto::SCTP)).is_ok(),
+                "a kernel with SCTP".to_owned(),
+            ),
+        };
+        (!met).then(|| format!("needs {what}"))
+    }
+}
+
+/// A function that panics on failure, with its needs and its time limit. Made by [`tests!`](crate::tests).
+pub struct Test {
+    name: &'static str,
+    body: fn(),
+    needs: Vec<Need>,
+    limit: Duration,
+}
+
+impl Test {
+    #[doc(hidden)]
+    pub fn new(path: &'static str, body: fn()) -> Self {
+        let name = path.split_once("::").map_or(path, |(_crate, name)| name);
+        Self { name, body, needs: Vec::new(), limit: Duration::from_secs(60) }
+    }
+
+    /// Adds a need.
+    pub fn needs(mut self, need: Need) -> Self {
+        self.needs.push(need);
+        self
+    }
+
+    /// Replaces the time limit of one minute. Emulation stretches it, as [`patience`] does.
+    pub fn within(mut self, limit: Duration) -> Self {
+        self.limit = limit;
+        self
+    }
+
+    fn run_here(&self) {
+        let limit = patience(self.limit);
+        thread::spawn(move || {
+            thread::sleep(limit);
+            eprintln!("timed out after {limit:?}");
+            process::exit(1);
+        });
+        (self.body)();
+    }
+
+    fn run_in_child(&self, isolate: bool, capture: bool) -> Result<(), Failed> {
+        let this = env::current_exe()?;
+        let mut child = if isolate { isolated(&this) } else { Command::new(this) };
+        if !capture {
+            child.stdout(Stdio::inherit()).stderr(Stdio::inherit());
+        }
+        let output = child.env(CHILD, self.name).stdin(Stdio::null()).output()?;
+        if output.status.success() {
+            return Ok(());
+        }
+        Err(format!("{}{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()), output.status).into())
+    }
+}
+
+/// Runs the tests that the command line selects. All of them have the needs in `shared`, as well as their own.
+pub fn run(shared: &[Need], groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
+    let mut tests = groups.into_iter().flatten();
+    if let Ok(name) = env::var(CHILD) {
+        tests.find(|test| test.name == name).expect("the parent names one of its tests").run_here();
+        return ExitCode::SUCCESS;
+    }
+
+    let arguments = Arguments::from_args();
+    let capture = !arguments.nocapture;
+    let mut probed = HashMap::new();
+    let mut lack_of = |need: &Need| probed.entry(*need).or_insert_with(|| need.lack()).clone();
+    let isolate = lack_of(&Need::Root).is_none();
+    let trials = tests.map(|test| match shared.iter().chain(&test.needs).find_map(&mut lack_of) {
+        None => Trial::test(test.name, move || test.run_in_child(isolate, capture)),
+        Some(lack) if is_set("PODWIRE_TEST_NO_SKIP") => Trial::test(test.name, || Err(lack.into())),
+        Some(lack) => Trial::ignorable_test(test.name, || Ok(libtest_mimic::Completion::ignored_with(lack))),
+    });
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}
+
+fn isolated(program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["--net", "--pid", "--mount-proc", "--kill-child"]).arg(program.as_ref());
+    command
+}
+
+fn succeeds_in_isolation(line: &str) -> bool {
+    isolated("env").args(line.split(' ')).output().is_ok_and(|output| output.status.success())
+}
+
+fn is_set(variable: &str) -> bool {
+    env::var_os(variable).is_some_and(|value| value == "1")
+}
+
+#[doc(hidden)]
+pub fn binary(name: &str, built_by_cargo: &str) -> PathBuf {
+    env::var_os("PODWIRE_TEST_BIN_DIR").map_or(built_by_cargo.into(), |dir| absolute(Path::new(&dir).join(name)))
+}
+
+/// The folder that holds the reference plugins.
+pub fn reference_dir() -> PathBuf {
+    let default = || env::home_dir().unwrap_or_default().join(".cache/cluster-tools/cni");
+    absolute(env::var_os("PODWIRE_TEST_REFERENCE_DIR").map_or_else(default, PathBuf::from))
+}
+
+/// Entering a mount namespace changes the working directory, so a relative path would not survive it.
+fn absolute(path: PathBuf) -> PathBuf {
+    std::path::absolute(&path).unwrap_or(path)
+}
+
+/// Looks a program up on `PATH`.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())
+}
+
+/// Whether the machine is emulated, in which case a test should use smaller counts.
+pub fn is_slow() -> bool {
+    is_set("PODWIRE_TEST_SLOW")
+}
+
+/// Stretches a deadline on an emulated machine.
+pub fn patience(deadline: Duration) -> Duration {
+    if is_slow() { deadline * 5 } else { deadline }
+}
+
+/// Waits for `condition`, and panics with `what` if it does not come to hold within ten seconds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + patience(Duration::from_secs(10));
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(patience(Duration::from_millis(10)));
+    }
+}
