@@ -1,3 +1,30 @@
-//! Entry point.
+//! `cargo xtask`: the release build, the tests and the benchmarks. CONTRIBUTING.md is the manual.
 
-fn main() {}
+mod bench;
+mod cargo;
+mod dist;
+mod setup;
+mod shell;
+mod test;
+
+use clap::Parser;
+
+/// Builds, tests and measures podwire.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build the static release binaries in target/dist
+    Dist,
+    /// Install what the tests need, and run them
+    Test(test::Args),
+    /// Measure a release build against its speed targets
+    Bench(bench::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Dist => dist::build().map(drop),
+        Task::Test(args) => test::run(&args),
+        Task::Bench(args) => bench::run(&args),
+    }
+}

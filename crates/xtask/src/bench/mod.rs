@@ -1,0 +1,50 @@
+//! The benchmarks. Each measures the release build and returns a table of its targets.
+
+mod pod_setup;
+mod table;
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use crate::{dist, setup, shell};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The benchmarks to run [default: all]
+    #[arg(value_name = "NAME")]
+    names: Vec<Benchmark>,
+    /// A smoke run, too small to judge by: a missed target is not an error
+    #[arg(long)]
+    quick: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// ADD and DEL, beside the reference plugins
+    PodSetup,
+}
+
+/// Prints Markdown on standard output, and progress on standard error.
+pub fn run(args: &Args) -> Result<()> {
+    setup::require_root()?;
+    setup::programs()?;
+    let dist = dist::build()?;
+    let results = shell::repository("target/bench");
+    fs::create_dir_all(&results)?;
+
+    let mut missed = 0;
+    for benchmark in if args.names.is_empty() { Benchmark::value_variants() } else { &args.names } {
+        let table = match benchmark {
+            Benchmark::PodSetup => pod_setup::run(&dist, &results, args.quick)?,
+        };
+        println!("\n{table}");
+        missed += table.missed();
+    }
+    if args.quick {
+        eprintln!("A quick run shows that the benchmarks work. Its figures are not to be judged by the targets.");
+    }
+    ensure!(args.quick || missed == 0, "targets missed: {missed}");
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Measurements beside their targets, as Markdown.
+
+use std::fmt;
+
+/// What a row must achieve.
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// The baseline's figure is at least this many times ours.
+    TimesBetter(f64),
+    /// Our figure is at most this.
+    AtMost(f64),
+}
+
+/// One figure of ours. Smaller is always better.
+pub struct Row {
+    pub measure: String,
+    pub contender: &'static str,
+    pub unit: &'static str,
+    pub baseline: Option<f64>,
+    pub ours: f64,
+    pub target: Target,
+}
+
+impl Row {
+    fn ratio(&self) -> Option<f64> {
+        self.baseline.map(|baseline| baseline / self.ours)
+    }
+
+    fn holds(&self) -> bool {
+        match self.target {
+            Target::TimesBetter(times) => self.ratio().is_some_and(|ratio| ratio >= times),
+            Target::AtMost(limit) => self.ours <= limit,
+        }
+    }
+
+    /// About three significant digits, which is more than a run can repeat.
+    fn figure(&self, value: f64) -> String {
+        let decimals = match value {
+            0.0 | 100.0.. => 0,
+            10.0.. => 1,
+            _ => 2,
+        };
+        format!("{value:.decimals$}{}", self.unit)
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let baseline = self.baseline.map(|value| self.figure(value)).unwrap_or_default();
+        let (ratio, target) = match self.target {
+            // Rounding down keeps a near miss from reading as a hit.
+            Target::TimesBetter(times) => {
+                (self.ratio().map(|ratio| format!("{:.1}x", (ratio * 10.0).floor() / 10.0)), format!("{times}x"))
+            }
+            Target::AtMost(limit) => (None, format!("at most {limit}{}", self.unit)),
+        };
+        let (ours, ratio) = (self.figure(self.ours), ratio.unwrap_or_default());
+        let holds = if self.holds() { "yes" } else { "**no**" };
+        write!(out, "| {} | {} | {baseline} | {ours} | {ratio} | {target} | {holds} |", self.measure, self.contender)
+    }
+}
+
+/// The outcome of a benchmark.
+pub struct Table {
+    /// The conditions of the run.
+    pub caption: String,
+    /// What podwire is compared with.
+    pub baseline: &'static str,
+    pub rows: Vec<Row>,
+}
+
+impl Table {
+    /// How many targets do not hold.
+    pub fn missed(&self) -> usize {
+        self.rows.iter().filter(|row| !row.holds()).count()
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{}\n", self.caption)?;
+        writeln!(out, "| Measure | Run as | {} | podwire | Ratio | Target | Holds |", self.baseline)?;
+        writeln!(out, "|---|---|--:|--:|--:|--:|---|")?;
+        self.rows.iter().try_for_each(|row| writeln!(out, "{row}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn row(baseline: Option<f64>, ours: f64, target: Target) -> Row {
+        Row { measure: "ADD".into(), contender: "chained", unit: " ms", baseline, ours, target }
+    }
+
+    #[test]
+    fn a_near_miss_is_not_rounded_into_a_hit() {
+        let text = row(Some(15.98), 4.0, Target::TimesBetter(4.0)).to_string();
+        assert_eq!(text, "| ADD | chained | 16.0 ms | 4.00 ms | 3.9x | 4x | **no** |");
+    }
+
+    #[test]
+    fn a_target_holds_at_its_bound_and_not_beyond() {
+        assert!(row(Some(16.0), 4.0, Target::TimesBetter(4.0)).holds());
+        assert!(!row(None, 4.0, Target::TimesBetter(4.0)).holds());
+        assert!(row(None, 50.0, Target::AtMost(50.0)).holds());
+        assert!(!row(Some(2000.0), 50.1, Target::AtMost(50.0)).holds());
+    }
+}

@@ -1,0 +1,87 @@
+//! Installing what tests and benchmarks need. Each step is quick when there is nothing to do.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell;
+
+/// Debian packages, each with the programs that are wanted from it.
+const PACKAGES: &[(&str, &[&str])] = &[
+    ("conntrack", &["conntrack"]),
+    ("iproute2", &["bridge", "ip", "tc"]),
+    ("iptables", &["ip6tables-legacy", "ip6tables-nft", "iptables-legacy", "iptables-nft"]),
+    ("nftables", &["nft"]),
+    ("procps", &["sysctl"]),
+    ("python3", &["python3"]),
+    ("strace", &["strace"]),
+    ("util-linux", &["nsenter", "setpriv", "unshare"]),
+];
+
+/// `PATH`, with the folders where Debian keeps `nft` and its like.
+pub fn search_path() -> OsString {
+    let mut path = env::var_os("PATH").unwrap_or_default();
+    path.push(":/usr/sbin:/sbin");
+    path
+}
+
+fn is_present(program: &str) -> bool {
+    env::split_paths(&search_path()).any(|dir| dir.join(program).is_file())
+}
+
+/// Fails, with the command to type instead, unless the caller is root.
+pub fn require_root() -> Result<()> {
+    let task = env::args().skip(1).collect::<Vec<_>>().join(" ");
+    ensure!(
+        shell::read(Command::new("id").arg("-u"))? == "0",
+        "this installs packages and makes namespaces, so it needs root:\n\n    \
+         sudo -E env \"PATH=$PATH\" cargo xtask {task}\n\n\
+         The machine's own network is not touched. `cargo xtask test unit` needs no root."
+    );
+    Ok(())
+}
+
+/// Installs the programs with which tests look at the kernel.
+pub fn programs() -> Result<()> {
+    let lacking = PACKAGES.iter().filter(|(_, programs)| !programs.iter().copied().all(is_present));
+    let packages: Vec<_> = lacking.map(|(package, _)| *package).collect();
+    if packages.is_empty() {
+        return Ok(());
+    }
+    ensure!(is_present("apt-get"), "install what Debian calls {}, and run this again", packages.join(", "));
+    eprintln!("installing {}", packages.join(", "));
+    let apt = |verb| {
+        let mut command = Command::new("apt-get");
+        command.args(["-qqy", "-o", "DPkg::Lock::Timeout=600", verb]);
+        command.env("DEBIAN_FRONTEND", "noninteractive").env("PATH", search_path());
+        command
+    };
+    if shell::run(&mut apt("update")).is_err() {
+        eprintln!("going on with the package lists already here");
+    }
+    shell::run(apt("install").args(["--no-upgrade", "--no-install-recommends"]).args(packages))
+}
+
+/// Installs Kubernetes, containerd and the reference plugins, and returns their folder.
+pub fn cluster_tools() -> Result<PathBuf> {
+    let cluster = || Command::new(shell::repository("tools/cluster/cluster"));
+    shell::run(cluster().arg("install")).context("cannot install the cluster tools")?;
+    Ok(shell::read(cluster().arg("tools"))?.into())
+}
+
+/// The folder of the reference plugins: the caller's choice, or else the one among the cluster tools.
+pub fn reference_plugins() -> Result<PathBuf> {
+    match env::var_os("PODWIRE_TEST_REFERENCE_DIR") {
+        Some(dir) => Ok(std::path::absolute(dir)?),
+        None => Ok(cluster_tools()?.join("cni")),
+    }
+}
+
+/// Installs QEMU and Debian's kernel.
+pub fn stock_kernel() -> Result<()> {
+    let mut command = Command::new(shell::repository("tools/stock-kernel"));
+    shell::run(command.arg("install").env("PATH", search_path())).context("cannot install the stock kernel")
+}
