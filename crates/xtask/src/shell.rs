@@ -28,6 +28,6 @@ fn cannot_run(command: &Command) -> String {
 }
 
 fn check(command: &Command, status: ExitStatus) -> Result<()> {
-    ensure!(status.success(), "{command:?} failed ({status})");
+    ensure!(status.success(), "{} failed ({status})", command.get_program().display());
     Ok(())
 }

@@ -143,7 +143,7 @@ fn run_tier(tier: Tier, binaries: &[Artifact], variables: &[OsString], rest: &[S
             failed.push(label);
         }
     };
-    for binary in binaries.iter().filter(|binary| tier.includes(binary)) {
+    for binary in binaries.iter().filter(|binary| tier.includes(binary) && !is_empty(binary, rest)) {
         let mut command = tier.launcher();
         command.args(["env", "--chdir"]).arg(binary.crate_dir()).args(variables);
         match tier {
@@ -157,6 +157,12 @@ fn run_tier(tier: Tier, binaries: &[Artifact], variables: &[OsString], rest: &[S
         attempt("documentation".to_owned(), cargo::command("test").args(["--workspace", "--doc", "--"]));
     }
     failed
+}
+
+/// Whether a binary has no test that the arguments select, and so is not worth booting a guest for.
+fn is_empty(binary: &Artifact, rest: &[String]) -> bool {
+    let listing = shell::read(Command::new(&binary.executable).arg("--list").args(rest));
+    listing.is_ok_and(|listing| !listing.lines().any(|line| line.ends_with(": test")))
 }
 
 fn label(binary: &Artifact) -> String {
