@@ -1,1 +1,35 @@
-//! Linux networking through netlink and system calls.
+//! Linux networking through netlink and system calls. Everything blocks, and nothing starts a program.
+//!
+//! [`Rtnl`] handles links, addresses, routes and queues; [`Netfilter`] handles [`nft`] and connection
+//! tracking. A socket belongs to the namespace in which it was opened, so a caller enters a [`Namespace`]
+//! once and from then on holds it as a plain value.
+//!
+//! The netlink encoding is our own because this crate runs in a fresh process for every pod: it writes
+//! requests straight into one buffer and reads only the attributes that it needs.
+
+#![allow(unsafe_code, reason = "the system calls that no library wraps safely live in this crate")]
+
+mod conntrack;
+mod error;
+mod family;
+mod mac;
+mod namespace;
+mod netfilter;
+mod netlink;
+pub mod nft;
+mod rtnl;
+pub mod sysctl;
+pub mod xtables;
+
+pub use conntrack::Flow;
+pub use error::{Error, Result};
+pub use family::{IpFamily, Protocol};
+pub use mac::{InvalidMac, Mac};
+pub use namespace::{Namespace, NamespaceId};
+pub use netfilter::Netfilter;
+pub use rtnl::Rtnl;
+pub use rtnl::address::{Address, AddressOptions};
+pub use rtnl::bridge::{PortFlags, VlanMembership};
+pub use rtnl::link::{Link, LinkChange, LinkId, LinkIpv6, LinkKind, NewLink, VethPeer};
+pub use rtnl::route::{NextHop, Route};
+pub use rtnl::tc::{Bucket, Shaping};

@@ -1,0 +1,26 @@
+//! The socket that nftables and connection tracking share.
+
+use crate::error::{Attempt, Result};
+use crate::netlink::{Message, Socket};
+
+/// The size of `struct nfgenmsg`, with which every message starts.
+pub(crate) const HEADER_BYTES: usize = 4;
+
+/// A connection to the nftables and the tracked flows of one network namespace.
+///
+/// Dropping it soon after a transaction that deleted anything blocks for some 10 ms, until the kernel has freed
+/// what was deleted. Keep one open, and drop it after any other slow work.
+#[derive(Debug)]
+pub struct Netfilter(pub(crate) Socket);
+
+impl Netfilter {
+    /// Connects to the calling thread's namespace.
+    pub fn open() -> Result<Self> {
+        Socket::open(Some(rustix::net::netlink::NETFILTER)).map(Self).doing(|| "open a netfilter socket".into())
+    }
+}
+
+/// A request to one of netfilter's subsystems.
+pub(crate) fn request(subsystem: u8, kind: u8, flags: u16, family: u8) -> Message {
+    Message::new(u16::from_be_bytes([subsystem, kind]), flags, &[family, 0, 0, 0])
+}

@@ -1,0 +1,173 @@
+//! A blocking netlink socket.
+
+mod message;
+mod parse;
+
+use std::cell::{Cell, RefCell};
+use std::ops::ControlFlow;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::buffer::spare_capacity;
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use crate::error::Refusal;
+pub(crate) use message::{Message, flag};
+pub(crate) use parse::Payload;
+use parse::{Replies, Reply};
+
+/// The kernel fills at most this much per datagram of a dump.
+const DATAGRAM_BYTES: usize = 32 << 10;
+/// Every system's default send buffer holds this much.
+const SMALL_BATCH_BYTES: usize = 64 << 10;
+/// How often a dump is started again because its subject changed meanwhile.
+const DUMP_ATTEMPTS: usize = 50;
+
+#[derive(Debug)]
+pub(crate) struct Socket {
+    fd: OwnedFd,
+    sequence: Cell<u32>,
+    buffer: RefCell<Vec<u8>>,
+}
+
+/// A batch that failed, and the position of the message to blame if there is one.
+pub(crate) struct BatchRefusal {
+    pub position: Option<usize>,
+    pub refusal: Refusal,
+}
+
+impl Socket {
+    /// `None` is the routing protocol.
+    pub fn open(protocol: Option<net::Protocol>) -> Result<Self, Errno> {
+        let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+        // Errors come with the kernel's explanation, and without a copy of the request.
+        let socket = Self { fd, sequence: Cell::new(0), buffer: RefCell::new(Vec::with_capacity(DATAGRAM_BYTES)) };
+        socket.enable(libc::NETLINK_EXT_ACK)?;
+        socket.enable(libc::NETLINK_CAP_ACK)?;
+        Ok(socket)
+    }
+
+    /// Turns a netlink-level socket option on.
+    pub fn enable(&self, option: libc::c_int) -> Result<(), Errno> {
+        let on: libc::c_int = 1;
+        let size = size_of_val(&on) as libc::socklen_t;
+        // SAFETY: the pointer and the size describe `on`, which outlives the call.
+        match unsafe { libc::setsockopt(self.fd.as_raw_fd(), libc::SOL_NETLINK, option, (&raw const on).cast(), size) }
+        {
+            0 => Ok(()),
+            _ => Err(crate::error::last_errno()),
+        }
+    }
+
+    /// Makes a change and waits for its acknowledgement.
+    pub fn execute(&self, mut request: Message) -> Result<(), Refusal> {
+        self.exchange(&mut request, flag::ACK, |_| ControlFlow::Continue(()))
+    }
+
+    /// Asks for one object.
+    pub fn get<T>(&self, mut request: Message, parse: impl Fn(Payload<'_>) -> Option<T>) -> Result<T, Refusal> {
+        let mut object = None;
+        self.exchange(&mut request, 0, |reply| {
+            object = parse(reply.payload);
+            ControlFlow::Break(())
+        })?;
+        object.ok_or(Errno::BADMSG.into())
+    }
+
+    /// Asks for all objects of a kind, as they were at one moment.
+    pub fn dump<I: IntoIterator>(
+        &self,
+        mut request: Message,
+        parse: impl Fn(Payload<'_>) -> I,
+    ) -> Result<Vec<I::Item>, Refusal> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let (mut objects, mut interrupted) = (Vec::new(), false);
+            self.exchange(&mut request, flag::DUMP, |reply| {
+                interrupted |= reply.is_interrupted();
+                if reply.outcome().is_none() {
+                    objects.extend(parse(reply.payload));
+                }
+                ControlFlow::Continue(())
+            })?;
+            if !interrupted {
+                return Ok(objects);
+            }
+        }
+        Err(Refusal { errno: Errno::AGAIN, explanation: Some("it kept changing while it was read".into()) })
+    }
+
+    /// Sends messages in one datagram, which is what makes them one transaction.
+    /// At least one must ask for an acknowledgement.
+    pub fn execute_batch(&self, messages: &mut [Message]) -> Result<(), BatchRefusal> {
+        let unplaced = |errno: Errno| BatchRefusal { position: None, refusal: errno.into() };
+        let first = self.sequence.get().wrapping_add(1);
+        let mut datagram = Vec::new();
+        for message in messages.iter_mut() {
+            datagram.extend_from_slice(message.seal(0, self.next_sequence()).map_err(unplaced)?);
+        }
+        if datagram.len() > SMALL_BATCH_BYTES {
+            // Only the initial user namespace may exceed the system's limit.
+            sockopt::set_socket_send_buffer_size_force(&self.fd, datagram.len())
+                .or_else(|_| sockopt::set_socket_send_buffer_size(&self.fd, datagram.len()))
+                .map_err(unplaced)?;
+        }
+        self.send(&datagram).map_err(unplaced)?;
+
+        // The kernel did the work inside `send`, so every reply is already waiting.
+        let mut verdict = None;
+        let mut buffer = self.buffer.borrow_mut();
+        loop {
+            match self.receive(&mut buffer, RecvFlags::DONTWAIT) {
+                Ok(()) => {}
+                // More errors than the socket holds. The first, which is the one that matters, is still there.
+                Err(Errno::NOBUFS) => continue,
+                Err(Errno::AGAIN) => return verdict.unwrap_or(Err(unplaced(Errno::NOBUFS))),
+                Err(errno) => return Err(unplaced(errno)),
+            }
+            for reply in Replies::new(&buffer) {
+                let position = reply.sequence.wrapping_sub(first) as usize;
+                if let (Some(outcome), None | Some(Ok(()))) = (reply.outcome(), &verdict)
+                    && position < messages.len()
+                {
+                    verdict = Some(outcome.map_err(|refusal| BatchRefusal { position: Some(position), refusal }));
+                }
+            }
+        }
+    }
+
+    /// Sends a request and shows `visit` each reply, until one ends the exchange or `visit` has had enough.
+    fn exchange(
+        &self,
+        request: &mut Message,
+        flags: u16,
+        mut visit: impl FnMut(&Reply<'_>) -> ControlFlow<()>,
+    ) -> Result<(), Refusal> {
+        let sequence = self.next_sequence();
+        self.send(request.seal(flags, sequence)?)?;
+        let mut buffer = self.buffer.borrow_mut();
+        loop {
+            self.receive(&mut buffer, RecvFlags::empty())?;
+            for reply in Replies::new(&buffer).filter(|reply| reply.sequence == sequence) {
+                let is_last = reply.outcome().transpose()?.is_some();
+                if visit(&reply).is_break() || is_last {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    fn next_sequence(&self) -> u32 {
+        self.sequence.update(|sequence| sequence.wrapping_add(1));
+        self.sequence.get()
+    }
+
+    fn send(&self, datagram: &[u8]) -> Result<(), Errno> {
+        retry_on_intr(|| net::send(&self.fd, datagram, SendFlags::empty())).map(drop)
+    }
+
+    fn receive(&self, buffer: &mut Vec<u8>, flags: RecvFlags) -> Result<(), Errno> {
+        buffer.clear();
+        let (kept, sent) = retry_on_intr(|| net::recv(&self.fd, spare_capacity(buffer), flags | RecvFlags::TRUNC))?;
+        if sent > kept { Err(Errno::MSGSIZE) } else { Ok(()) }
+    }
+}

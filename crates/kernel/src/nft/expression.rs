@@ -1,0 +1,213 @@
+//! Compiles statements to the kernel's expressions. Registers are allocated here and nowhere else.
+//!
+//! Attributes private to one expression appear by number, in the order of `nf_tables.h`.
+
+use ipnet::IpNet;
+
+use super::{Family, Field, Rule, Statement, Test, Type, Verdict, wire};
+use crate::IpFamily;
+use crate::family::octets;
+use crate::netlink::{Message, Payload};
+
+const VERDICT_REGISTER: u32 = 0;
+/// The first of sixteen 4-byte registers. No value outlives its statement, so each statement starts here.
+const FIRST_REGISTER: u32 = 8;
+
+const LINK_HEADER: u32 = 0;
+const NETWORK_HEADER: u32 = 1;
+const TRANSPORT_HEADER: u32 = 2;
+const META_IIFNAME: u32 = 6;
+const META_NFPROTO: u32 = 15;
+const META_L4PROTO: u32 = 16;
+const CT_STATUS: u32 = 2;
+const CT_PROTO_DST: u32 = 12;
+const CT_ORIGINAL: u8 = 0;
+const IPS_DST_NAT: u32 = 1 << 5;
+const FIB_ADDRESS_TYPE: u32 = 3;
+const FIB_OF_DESTINATION: u32 = 1 << 1;
+const NAT_DESTINATION: u32 = 1;
+
+#[derive(Clone, Copy)]
+enum Sense {
+    Holds = 0,
+    Fails = 1,
+}
+
+/// Appends a rule's expressions to `list`.
+pub(super) fn compile(rule: &Rule, table: Family, list: &mut Message) {
+    let family = if let Family::Ip(family) = table { Some(family) } else { None };
+    let mut compiler = Compiler { list, family };
+    rule.statements.iter().for_each(|statement| compiler.statement(statement));
+}
+
+struct Compiler<'a> {
+    list: &'a mut Message,
+    /// The family that every packet has at this point of the rule.
+    family: Option<IpFamily>,
+}
+
+impl Compiler<'_> {
+    fn statement(&mut self, statement: &Statement) {
+        match statement {
+            Statement::If(test) => self.test(test, Sense::Holds),
+            Statement::Unless(test) => self.test(test, Sense::Fails),
+            Statement::IfDestinationTranslated => {
+                self.emit("ct", |ct| ct.be32(1, FIRST_REGISTER).be32(2, CT_STATUS));
+                self.mask(&IPS_DST_NAT.to_ne_bytes());
+                self.compare(&[0; 4], Sense::Fails);
+            }
+            Statement::DnatByMap(family, fields, map) => {
+                self.require(*family);
+                self.look_up(fields, map, |lookup| lookup.be32(3, FIRST_REGISTER));
+                let port_register = FIRST_REGISTER + registers(Type::Address(*family));
+                self.emit("nat", |nat| {
+                    nat.be32(1, NAT_DESTINATION).be32(2, family.number().into());
+                    nat.be32(3, FIRST_REGISTER).be32(5, port_register)
+                });
+            }
+            Statement::VerdictByMap(fields, map) => {
+                self.look_up(fields, map, |lookup| lookup.be32(3, VERDICT_REGISTER))
+            }
+            Statement::Masquerade => self.emit("masq", |masquerade| masquerade),
+            Statement::Verdict(verdict) => self.emit("immediate", |immediate| {
+                immediate.be32(wire::IMMEDIATE_REGISTER, VERDICT_REGISTER);
+                immediate.nest(wire::IMMEDIATE_DATA, |data| verdict.encode(data))
+            }),
+        }
+    }
+
+    fn test(&mut self, test: &Test, sense: Sense) {
+        match test {
+            Test::Equals(field, value) => {
+                self.load(&[*field]);
+                self.compare(&value.to_bytes(), sense);
+            }
+            Test::SourceIn(net) => self.subnet(Field::Source, *net, sense),
+            Test::DestinationIn(net) => self.subnet(Field::Destination, *net, sense),
+            Test::InputLinkPrefix(prefix) => {
+                self.load(&[Field::InputLink]);
+                self.compare(prefix.as_bytes(), sense);
+            }
+            Test::Member(fields, set) => self.look_up(fields, set, |lookup| lookup.be32(5, sense as u32)),
+            Test::LocalDestination => {
+                self.emit("fib", |fib| {
+                    fib.be32(1, FIRST_REGISTER).be32(2, FIB_ADDRESS_TYPE).be32(3, FIB_OF_DESTINATION)
+                });
+                self.compare(&u32::from(libc::RTN_LOCAL).to_ne_bytes(), sense);
+            }
+        }
+    }
+
+    fn subnet(&mut self, field: fn(IpFamily) -> Field, net: IpNet, sense: Sense) {
+        self.load(&[field(IpFamily::of(net.addr()))]);
+        if net.prefix_len() < net.max_prefix_len() {
+            self.mask(&octets(net.netmask()));
+        }
+        self.compare(&octets(net.network()), sense);
+    }
+
+    /// Loads fields side by side, as the key of a set has them.
+    fn load(&mut self, fields: &[Field]) {
+        for field in fields {
+            if let Field::Source(family) | Field::Destination(family) = field {
+                self.require(*family);
+            }
+        }
+        let mut register = FIRST_REGISTER;
+        for field in fields {
+            let size = field.value_type().size() as u32;
+            match *field {
+                Field::Source(family) => self.payload(register, NETWORK_HEADER, family.pick(12, 8), size),
+                Field::Destination(family) => self.payload(register, NETWORK_HEADER, family.pick(16, 24), size),
+                Field::DestinationPort => self.payload(register, TRANSPORT_HEADER, 2, size),
+                Field::SourceMac => self.payload(register, LINK_HEADER, 6, size),
+                Field::Protocol => self.meta(register, META_L4PROTO),
+                Field::InputLink => self.meta(register, META_IIFNAME),
+                Field::OriginalDestinationPort => {
+                    self.emit("ct", |ct| ct.be32(1, register).be32(2, CT_PROTO_DST).u8(3, CT_ORIGINAL));
+                }
+            }
+            register += registers(field.value_type());
+        }
+    }
+
+    /// An offset into a header means nothing until the family is known.
+    fn require(&mut self, family: IpFamily) {
+        if self.family.replace(family) != Some(family) {
+            self.meta(FIRST_REGISTER, META_NFPROTO);
+            self.compare(&[family.number()], Sense::Holds);
+        }
+    }
+
+    fn payload(&mut self, register: u32, header: u32, offset: u32, size: u32) {
+        self.emit("payload", |payload| payload.be32(1, register).be32(2, header).be32(3, offset).be32(4, size));
+    }
+
+    fn meta(&mut self, register: u32, key: u32) {
+        self.emit("meta", |meta| meta.be32(1, register).be32(2, key));
+    }
+
+    fn mask(&mut self, mask: &[u8]) {
+        self.emit("bitwise", |bitwise| {
+            bitwise.be32(1, FIRST_REGISTER).be32(2, FIRST_REGISTER).be32(3, mask.len() as u32);
+            wire::put_value(bitwise, 4, mask);
+            wire::put_value(bitwise, 5, &vec![0; mask.len()]);
+            bitwise
+        });
+    }
+
+    fn compare(&mut self, value: &[u8], sense: Sense) {
+        self.emit("cmp", |cmp| {
+            wire::put_value(cmp.be32(1, FIRST_REGISTER).be32(2, sense as u32), 3, value);
+            cmp
+        });
+    }
+
+    fn look_up(&mut self, fields: &[Field], set: &str, finish: impl FnOnce(&mut Message) -> &mut Message) {
+        self.load(fields);
+        self.emit("lookup", |lookup| finish(lookup.text(1, set).be32(2, FIRST_REGISTER)));
+    }
+
+    fn emit(&mut self, name: &str, fill: impl FnOnce(&mut Message) -> &mut Message) {
+        self.list.nest(wire::LIST_ITEM, |expression| {
+            expression.text(wire::EXPRESSION_NAME, name).nest(wire::EXPRESSION_DATA, |data| {
+                fill(data);
+            });
+        });
+    }
+}
+
+fn registers(value: Type) -> u32 {
+    value.size().div_ceil(4) as u32
+}
+
+impl Verdict {
+    pub(super) fn encode(&self, data: &mut Message) {
+        let (code, chain) = match self {
+            Self::Accept => (libc::NF_ACCEPT, None),
+            Self::Drop => (libc::NF_DROP, None),
+            Self::Return => (libc::NFT_RETURN, None),
+            Self::Jump(chain) => (libc::NFT_JUMP, Some(chain)),
+            Self::Goto(chain) => (libc::NFT_GOTO, Some(chain)),
+        };
+        data.nest(wire::DATA_VERDICT, |verdict| {
+            verdict.be32(wire::VERDICT_CODE, code.cast_unsigned());
+            if let Some(chain) = chain {
+                verdict.text(wire::VERDICT_CHAIN, chain);
+            }
+        });
+    }
+
+    pub(super) fn parse(data: Payload<'_>) -> Option<Self> {
+        let verdict = data.get(wire::DATA_VERDICT)?;
+        let chain = verdict.get(wire::VERDICT_CHAIN).map(Payload::text);
+        match verdict.get(wire::VERDICT_CODE)?.be32()?.cast_signed() {
+            libc::NF_ACCEPT => Some(Self::Accept),
+            libc::NF_DROP => Some(Self::Drop),
+            libc::NFT_RETURN => Some(Self::Return),
+            libc::NFT_JUMP => chain.map(Self::Jump),
+            libc::NFT_GOTO => chain.map(Self::Goto),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Reading the ruleset. A missing table, chain or set reads as an empty one.
+
+use super::{Element, Set, Table, Value, Verdict, set, wire};
+use crate::error::{Attempt, Result};
+use crate::netfilter::{HEADER_BYTES, Netfilter};
+use crate::netlink::Payload;
+
+/// What we can tell of a rule in the kernel, whoever put it there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StoredRule {
+    /// The chain that it is in.
+    pub chain: String,
+    /// The number by which it can be deleted.
+    pub handle: u64,
+    /// Its comment, as either `nft` or `iptables` stores one.
+    pub comment: Option<String>,
+    /// Its verdict, if that is a constant.
+    pub verdict: Option<Verdict>,
+}
+
+impl StoredRule {
+    fn parse(message: Payload<'_>) -> Option<Self> {
+        let attributes = message.after(HEADER_BYTES);
+        let mut rule = Self {
+            chain: attributes.get(wire::RULE_CHAIN)?.text(),
+            handle: u64::from_be_bytes(attributes.get(wire::RULE_HANDLE)?.array_at(0)?),
+            comment: attributes.get(wire::RULE_USERDATA).and_then(wire::parse_comment),
+            verdict: None,
+        };
+        for (_, expression) in attributes.get(wire::RULE_EXPRESSIONS).unwrap_or_default().attributes() {
+            let data = expression.get(wire::EXPRESSION_DATA).unwrap_or_default();
+            match expression.get(wire::EXPRESSION_NAME)?.0 {
+                b"immediate\0" => rule.verdict = data.get(wire::IMMEDIATE_DATA).and_then(Verdict::parse),
+                b"match\0" if data.get(wire::MATCH_NAME)?.0 == b"comment\0" => {
+                    rule.comment = data.get(wire::MATCH_INFO).map(Payload::text);
+                }
+                _ => {}
+            }
+        }
+        Some(rule)
+    }
+}
+
+impl Netfilter {
+    /// Whether a chain exists.
+    pub fn has_chain(&self, table: Table, chain: &str) -> Result<bool> {
+        let mut request = table.request(wire::GET_CHAIN, 0);
+        request.text(wire::CHAIN_NAME, chain);
+        let found = self.0.get(request, |_| Some(())).or_missing();
+        found.map(|found| found.is_some()).doing(|| format!("look for nftables chain {table} {chain}"))
+    }
+
+    /// The rules of one chain, or of the whole table, in order.
+    pub fn rules(&self, table: Table, chain: Option<&str>) -> Result<Vec<StoredRule>> {
+        let mut request = table.request(wire::GET_RULE, 0);
+        if let Some(chain) = chain {
+            request.text(wire::RULE_CHAIN, chain);
+        }
+        let rules = self.0.dump(request, StoredRule::parse).or_missing();
+        rules.map(Option::unwrap_or_default).doing(|| format!("list the rules of nftables table {table}"))
+    }
+
+    /// The sets of a table, leaving out any whose types this module lacks.
+    pub fn sets(&self, table: Table) -> Result<Vec<Set>> {
+        let sets = self.0.dump(table.request(wire::GET_SET, 0), |message| Set::parse(message.after(HEADER_BYTES)));
+        sets.or_missing().map(Option::unwrap_or_default).doing(|| format!("list the sets of nftables table {table}"))
+    }
+
+    /// The elements of a set.
+    pub fn elements(&self, table: Table, set: &Set) -> Result<Vec<Element>> {
+        let mut request = table.request(wire::GET_ELEMENTS, 0);
+        request.text(wire::ELEMENTS_SET, &set.name);
+        let elements = self.0.dump(request, |message| parse_elements(set, message)).or_missing();
+        elements.map(Option::unwrap_or_default).doing(|| format!("list nftables set {table} {}", set.name))
+    }
+
+    /// The element with this key, if there is one.
+    pub fn element(&self, table: Table, set: &Set, key: &[Value]) -> Result<Option<Element>> {
+        let mut request = table.request(wire::GET_ELEMENTS, 0);
+        request.text(wire::ELEMENTS_SET, &set.name).nest(wire::ELEMENTS_LIST, |list| {
+            list.nest(wire::LIST_ITEM, |item| set::put_tuple(item, wire::ELEMENT_KEY, key));
+        });
+        let element = self.0.get(request, |message| parse_elements(set, message).pop()).or_missing();
+        element.doing(|| format!("look in nftables set {table} {}", set.name))
+    }
+}
+
+fn parse_elements(set: &Set, message: Payload<'_>) -> Vec<Element> {
+    let list = message.after(HEADER_BYTES).get(wire::ELEMENTS_LIST).unwrap_or_default();
+    list.attributes().filter_map(|(_, item)| set.parse_element(item)).collect()
+}

@@ -1,0 +1,238 @@
+//! Chains and rules, and how they print.
+
+use std::fmt;
+
+use ipnet::IpNet;
+
+use super::{Joined, Type, Value};
+use crate::IpFamily;
+
+/// A list of rules.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Chain {
+    /// Its name.
+    pub name: String,
+    /// Where packets enter it; `None` if only from other chains.
+    pub hook: Option<Hook>,
+    /// Its rules, in order.
+    pub rules: Vec<Rule>,
+}
+
+/// A chain's place in a packet's path. What its rules do not decide is accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hook {
+    /// What the chain may do.
+    pub kind: ChainKind,
+    /// Where it runs.
+    pub point: HookPoint,
+    /// Its turn among the chains there; lower runs first.
+    pub priority: i32,
+}
+
+/// What a chain may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChainKind {
+    /// Sees every packet.
+    Filter,
+    /// Sees the first packet of each flow, and may translate the flow.
+    Nat,
+}
+
+impl ChainKind {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Filter => "filter",
+            Self::Nat => "nat",
+        }
+    }
+}
+
+/// A point in a packet's path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HookPoint {
+    /// On arrival.
+    Prerouting = 0,
+    /// Addressed to this host.
+    Input = 1,
+    /// Passing through.
+    Forward = 2,
+    /// Sent by this host.
+    Output = 3,
+    /// About to leave.
+    Postrouting = 4,
+}
+
+/// Statements that run in order, until a match fails or one gives a verdict.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    /// What the rule is for, in a few words that `nft list` will show.
+    pub purpose: &'static str,
+    /// What it does.
+    pub statements: Vec<Statement>,
+}
+
+impl Rule {
+    /// A rule from its purpose and its statements.
+    pub fn new(purpose: &'static str, statements: impl IntoIterator<Item = Statement>) -> Self {
+        Self { purpose, statements: statements.into_iter().collect() }
+    }
+
+    /// The comment that the rule is stored with: its purpose and a digest of its statements.
+    /// Comparing comments therefore tells whether the kernel holds this very rule.
+    pub fn comment(&self) -> String {
+        let text = Joined(&self.statements, " ").to_string();
+        let fnv1a = text.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+        format!("{} [{fnv1a:08x}]", self.purpose)
+    }
+}
+
+/// Something known about a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    /// The source address. A rule that reads it sees only packets of that family.
+    Source(IpFamily),
+    /// The destination address. A rule that reads it sees only packets of that family.
+    Destination(IpFamily),
+    /// The transport protocol.
+    Protocol,
+    /// The destination port.
+    DestinationPort,
+    /// The flow's destination port before translation. `nft` needs the rule to match one protocol first.
+    OriginalDestinationPort,
+    /// The name of the link through which the packet came; empty if this host sent it.
+    InputLink,
+    /// The Ethernet source address.
+    SourceMac,
+}
+
+impl Field {
+    /// The type of the field's values.
+    pub fn value_type(self) -> Type {
+        match self {
+            Self::Source(family) | Self::Destination(family) => Type::Address(family),
+            Self::Protocol => Type::Protocol,
+            Self::DestinationPort | Self::OriginalDestinationPort => Type::Port,
+            Self::InputLink => Type::LinkName,
+            Self::SourceMac => Type::Mac,
+        }
+    }
+}
+
+/// A question about a packet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Test {
+    /// The field has this value.
+    Equals(Field, Value),
+    /// The source address is in this subnet.
+    SourceIn(IpNet),
+    /// The destination address is in this subnet.
+    DestinationIn(IpNet),
+    /// The name of the input link starts with this.
+    InputLinkPrefix(String),
+    /// The fields, taken together, are a key of the named set.
+    Member(Vec<Field>, String),
+    /// The destination address is this host's own.
+    LocalDestination,
+}
+
+/// One step of a rule.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Statement {
+    /// Goes on only if the test holds.
+    If(Test),
+    /// Goes on only if the test fails.
+    Unless(Test),
+    /// Goes on only if the flow's destination has been translated.
+    IfDestinationTranslated,
+    /// Translates the destination to the address and port that the named map gives for the fields, if it has them.
+    DnatByMap(IpFamily, Vec<Field>, String),
+    /// Applies the verdict that the named map gives for the fields, if it has them.
+    VerdictByMap(Vec<Field>, String),
+    /// Translates the source to the address of the output link.
+    Masquerade,
+    /// Applies a verdict.
+    Verdict(Verdict),
+}
+
+/// What becomes of a packet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It is done with this hook's chain. Another table's chain may still drop it.
+    Accept,
+    /// It is discarded.
+    Drop,
+    /// It leaves the current chain.
+    Return,
+    /// It visits the named chain, and comes back unless that decides.
+    Jump(String),
+    /// It goes on in the named chain.
+    Goto(String),
+}
+
+impl fmt::Display for Hook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let point = ["prerouting", "input", "forward", "output", "postrouting"][self.point as usize];
+        write!(f, "type {} hook {point} priority {};", self.kind.name(), self.priority)
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} comment {:?}", Joined(&self.statements, " "), self.comment())
+    }
+}
+
+impl fmt::Display for Field {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Source(family) => family.pick("ip saddr", "ip6 saddr"),
+            Self::Destination(family) => family.pick("ip daddr", "ip6 daddr"),
+            Self::Protocol => "meta l4proto",
+            Self::DestinationPort => "th dport",
+            Self::OriginalDestinationPort => "ct original proto-dst",
+            Self::InputLink => "iifname",
+            Self::SourceMac => "ether saddr",
+        })
+    }
+}
+
+impl Test {
+    fn print(&self, operator: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Equals(field, value) => write!(f, "{field} {operator}{value}"),
+            Self::SourceIn(net) => write!(f, "{} {operator}{net}", Field::Source(IpFamily::of(net.addr()))),
+            Self::DestinationIn(net) => write!(f, "{} {operator}{net}", Field::Destination(IpFamily::of(net.addr()))),
+            Self::InputLinkPrefix(prefix) => write!(f, "iifname {operator}{:?}", format!("{prefix}*")),
+            Self::Member(fields, set) => write!(f, "{} {operator}@{set}", Joined(fields, " . ")),
+            Self::LocalDestination => write!(f, "fib daddr type {operator}local"),
+        }
+    }
+}
+
+impl fmt::Display for Statement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::If(test) => test.print("", f),
+            Self::Unless(test) => test.print("!= ", f),
+            Self::IfDestinationTranslated => f.write_str("ct status dnat"),
+            Self::DnatByMap(family, fields, map) => {
+                write!(f, "dnat {} to {} map @{map}", family.pick("ip", "ip6"), Joined(fields, " . "))
+            }
+            Self::VerdictByMap(fields, map) => write!(f, "{} vmap @{map}", Joined(fields, " . ")),
+            Self::Masquerade => f.write_str("masquerade"),
+            Self::Verdict(verdict) => verdict.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Accept => f.write_str("accept"),
+            Self::Drop => f.write_str("drop"),
+            Self::Return => f.write_str("return"),
+            Self::Jump(chain) => write!(f, "jump {chain}"),
+            Self::Goto(chain) => write!(f, "goto {chain}"),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Changes that take effect together or not at all.
+
+use std::fmt;
+
+use super::{Chain, Element, Joined, Rule, Set, SetKind, Table, expression, set, wire};
+use crate::Netfilter;
+use crate::error::{Attempt, Result};
+use crate::netlink::{Message, flag};
+
+/// A list of elements is one attribute, and must stay under 64 KiB with the longest keys and comments.
+const ELEMENTS_PER_MESSAGE: usize = 128;
+
+/// A list of changes. It prints as a script for `nft -f`.
+#[derive(Debug, Default)]
+pub struct Transaction<'a> {
+    changes: Vec<(Table, Change<'a>)>,
+}
+
+#[derive(Debug)]
+enum Change<'a> {
+    AddTable,
+    AddSet(&'a Set),
+    AddChain(&'a Chain),
+    FlushChain(&'a str),
+    DeleteChain(&'a str),
+    AddRule { chain: &'a str, rule: &'a Rule },
+    DeleteRule { chain: &'a str, handle: u64 },
+    CreateElements { set: &'a str, elements: &'a [Element] },
+    DeleteElements { set: &'a str, elements: &'a [Element] },
+}
+
+impl<'a> Transaction<'a> {
+    /// Whether there is nothing to commit.
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
+    /// Makes the table, sets and chains where they are missing, and gives the chains exactly their rules.
+    /// Sets keep their elements.
+    ///
+    /// Declaring what exists already is harmless but slow: the kernel waits some 10 ms.
+    pub fn declare(&mut self, table: Table, sets: &'a [Set], chains: &'a [Chain]) {
+        self.push(table, [Change::AddTable]);
+        self.push(table, sets.iter().map(Change::AddSet));
+        self.push(table, chains.iter().map(Change::AddChain));
+        for Chain { name, rules, .. } in chains {
+            self.push(table, [Change::FlushChain(name)]);
+            self.push(table, rules.iter().map(|rule| Change::AddRule { chain: name, rule }));
+        }
+    }
+
+    /// Deletes a chain with its rules. It is an error if it is missing, or if anything still leads to it.
+    pub fn delete_chain(&mut self, table: Table, chain: &'a str) {
+        self.push(table, [Change::FlushChain(chain), Change::DeleteChain(chain)]);
+    }
+
+    /// Deletes a rule. It is an error if it is missing.
+    pub fn delete_rule(&mut self, table: Table, chain: &'a str, handle: u64) {
+        self.push(table, [Change::DeleteRule { chain, handle }]);
+    }
+
+    /// Adds elements. It is an error if a key exists.
+    pub fn create_elements(&mut self, table: Table, set: &'a str, elements: &'a [Element]) {
+        self.push(
+            table,
+            elements.chunks(ELEMENTS_PER_MESSAGE).map(|elements| Change::CreateElements { set, elements }),
+        );
+    }
+
+    /// Deletes the elements with these keys. It is an error if one is missing.
+    pub fn delete_elements(&mut self, table: Table, set: &'a str, elements: &'a [Element]) {
+        self.push(
+            table,
+            elements.chunks(ELEMENTS_PER_MESSAGE).map(|elements| Change::DeleteElements { set, elements }),
+        );
+    }
+
+    fn push(&mut self, table: Table, changes: impl IntoIterator<Item = Change<'a>>) {
+        self.changes.extend(changes.into_iter().map(|change| (table, change)));
+    }
+}
+
+impl Netfilter {
+    /// Applies a transaction. On an error nothing has changed.
+    pub fn commit(&self, transaction: &Transaction<'_>) -> Result<()> {
+        let marker = |kind| Message::new(kind, 0, &[0, 0, 0, wire::SUBSYSTEM]);
+        let mut changes: Vec<_> = transaction.changes.iter().map(|(table, change)| change.encode(*table)).collect();
+        let Some(last) = changes.last_mut() else { return Ok(()) };
+        last.add_flags(flag::ACK);
+        let mut batch = vec![marker(wire::BATCH_BEGIN)];
+        batch.extend(changes);
+        batch.push(marker(wire::BATCH_END));
+        self.0.execute_batch(&mut batch).or_else(|failure| {
+            let culprit = failure.position.and_then(|position| transaction.changes.get(position.checked_sub(1)?));
+            Err(failure.refusal).doing(|| match culprit {
+                Some((table, change)) => format!("apply nftables change `{:.200}`", Line(*table, change).to_string()),
+                None => "commit to nftables".into(),
+            })
+        })
+    }
+}
+
+impl Change<'_> {
+    fn encode(&self, table: Table) -> Message {
+        let (kind, flags) = match self {
+            Self::AddTable => (wire::NEW_TABLE, flag::CREATE),
+            Self::AddSet(_) => (wire::NEW_SET, flag::CREATE),
+            Self::AddChain(_) => (wire::NEW_CHAIN, flag::CREATE),
+            Self::DeleteChain(_) => (wire::DEL_CHAIN, 0),
+            Self::AddRule { .. } => (wire::NEW_RULE, flag::CREATE | flag::APPEND),
+            Self::FlushChain(_) | Self::DeleteRule { .. } => (wire::DEL_RULE, 0),
+            Self::CreateElements { .. } => (wire::NEW_ELEMENTS, flag::CREATE | flag::EXCLUSIVE),
+            Self::DeleteElements { .. } => (wire::DEL_ELEMENTS, 0),
+        };
+        let mut message = table.request(kind, flags);
+        match *self {
+            Self::AddTable => {}
+            Self::AddSet(set) => set.encode(&mut message),
+            Self::AddChain(chain) => encode_chain(&mut message, chain),
+            Self::FlushChain(chain) => _ = message.text(wire::RULE_CHAIN, chain),
+            Self::DeleteChain(chain) => _ = message.text(wire::CHAIN_NAME, chain),
+            Self::AddRule { chain, rule } => {
+                message.text(wire::RULE_CHAIN, chain);
+                message.nest(wire::RULE_EXPRESSIONS, |list| expression::compile(rule, table.family, list));
+                wire::put_comment(&mut message, wire::RULE_USERDATA, &rule.comment());
+            }
+            Self::DeleteRule { chain, handle } => {
+                message.text(wire::RULE_CHAIN, chain).bytes(wire::RULE_HANDLE, &handle.to_be_bytes());
+            }
+            Self::CreateElements { set, elements } => encode_elements(&mut message, set, elements, Element::encode),
+            Self::DeleteElements { set, elements } => encode_elements(&mut message, set, elements, |element, item| {
+                set::put_tuple(item, wire::ELEMENT_KEY, &element.key);
+            }),
+        }
+        message
+    }
+}
+
+fn encode_chain(message: &mut Message, chain: &Chain) {
+    message.text(wire::CHAIN_NAME, &chain.name);
+    if let Some(hook) = chain.hook {
+        message.text(wire::CHAIN_TYPE, hook.kind.name()).nest(wire::CHAIN_HOOK, |place| {
+            place.be32(wire::HOOK_NUMBER, hook.point as u32).be32(wire::HOOK_PRIORITY, hook.priority.cast_unsigned());
+        });
+    }
+}
+
+fn encode_elements(message: &mut Message, set: &str, elements: &[Element], encode: impl Fn(&Element, &mut Message)) {
+    message.text(wire::ELEMENTS_SET, set).nest(wire::ELEMENTS_LIST, |list| {
+        for element in elements {
+            list.nest(wire::LIST_ITEM, |item| encode(element, item));
+        }
+    });
+}
+
+struct Line<'a>(Table, &'a Change<'a>);
+
+impl fmt::Display for Line<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let table = self.0;
+        match self.1 {
+            Change::AddTable => write!(f, "add table {table}"),
+            Change::AddSet(Set { name, key, kind }) => {
+                let key = Joined(key, " . ");
+                match kind {
+                    SetKind::Plain => write!(f, "add set {table} {name} {{ type {key}; }}"),
+                    SetKind::Map(to) => write!(f, "add map {table} {name} {{ type {key} : {}; }}", Joined(to, " . ")),
+                    SetKind::VerdictMap => write!(f, "add map {table} {name} {{ type {key} : verdict; }}"),
+                }
+            }
+            Change::AddChain(Chain { name, hook: None, .. }) => write!(f, "add chain {table} {name}"),
+            Change::AddChain(Chain { name, hook: Some(hook), .. }) => {
+                write!(f, "add chain {table} {name} {{ {hook} }}")
+            }
+            Change::FlushChain(chain) => write!(f, "flush chain {table} {chain}"),
+            Change::DeleteChain(chain) => write!(f, "delete chain {table} {chain}"),
+            Change::AddRule { chain, rule } => write!(f, "add rule {table} {chain} {rule}"),
+            Change::DeleteRule { chain, handle } => write!(f, "delete rule {table} {chain} handle {handle}"),
+            Change::CreateElements { set, elements } => {
+                write!(f, "create element {table} {set} {{ {} }}", Joined(elements, ", "))
+            }
+            Change::DeleteElements { set, elements } => {
+                let keys: Vec<_> = elements.iter().map(|element| Joined(&element.key, " . ")).collect();
+                write!(f, "delete element {table} {set} {{ {} }}", Joined(&keys, ", "))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Transaction<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.changes.iter().try_for_each(|(table, change)| writeln!(f, "{}", Line(*table, change)))
+    }
+}

@@ -1,0 +1,161 @@
+//! Routes.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use libc::{
+    RT_SCOPE_LINK, RT_SCOPE_UNIVERSE, RT_TABLE_MAIN, RTA_DST, RTA_GATEWAY, RTA_MULTIPATH, RTA_OIF, RTA_PREFSRC,
+    RTA_PRIORITY, RTA_TABLE, RTM_GETROUTE, RTM_NEWROUTE, RTN_LOCAL, RTN_UNICAST, RTPROT_BOOT,
+};
+use rustix::io::Errno;
+
+use super::Rtnl;
+use super::link::LinkId;
+use crate::IpFamily;
+use crate::error::{Attempt, Result};
+use crate::netlink::{Message, Payload, flag};
+
+const RTMSG_BYTES: usize = 12;
+const RTNEXTHOP_BYTES: usize = 8;
+const RTA_VIA: u16 = 18;
+
+/// A unicast route through one link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// Where it leads.
+    pub destination: IpNet,
+    /// The next hop; `None` if the destination is on the link.
+    pub gateway: Option<IpAddr>,
+    /// The source address to prefer.
+    pub source: Option<IpAddr>,
+    /// The kernel's scope: 0 global, 253 link, 254 host.
+    pub scope: u8,
+    /// The routing table.
+    pub table: u32,
+    /// The metric; `None` for the family's default.
+    pub metric: Option<u32>,
+}
+
+impl Route {
+    /// The table that `ip route` shows.
+    pub const MAIN_TABLE: u32 = RT_TABLE_MAIN as u32;
+
+    /// A route of global scope in the main table.
+    pub fn new(destination: IpNet, gateway: Option<IpAddr>) -> Self {
+        let destination = destination.trunc();
+        Self { destination, gateway, source: None, scope: RT_SCOPE_UNIVERSE, table: Self::MAIN_TABLE, metric: None }
+    }
+
+    /// A route that makes `destination` usable as the gateway of others.
+    pub fn on_link(destination: IpNet) -> Self {
+        Self { scope: RT_SCOPE_LINK, ..Self::new(destination, None) }
+    }
+
+    /// One route for each next hop of the message that goes through `link`.
+    fn parse(message: Payload<'_>, link: &LinkId) -> Option<Vec<Self>> {
+        let attributes = message.after(RTMSG_BYTES);
+        let everything = IpFamily::from_number(message.u8_at(0)?)?.everything().addr();
+        let destination = attributes.get(RTA_DST).map_or(Some(everything), Payload::address)?;
+        let route = Self {
+            destination: IpNet::new(destination, message.u8_at(1)?).ok()?,
+            gateway: None,
+            source: attributes.get(RTA_PREFSRC).and_then(Payload::address),
+            scope: message.u8_at(6)?,
+            table: attributes.get(RTA_TABLE)?.u32()?,
+            metric: attributes.get(RTA_PRIORITY).and_then(Payload::u32),
+        };
+        let mut hops = vec![(attributes.get(RTA_OIF).and_then(Payload::u32), attributes)];
+        let mut rest = attributes.get(RTA_MULTIPATH).unwrap_or_default();
+        while let Some(hop) = rest.u16_at(0).and_then(|length| rest.0.get(RTNEXTHOP_BYTES..length.into())) {
+            hops.push((rest.u32_at(4), Payload(hop)));
+            rest = rest.after(RTNEXTHOP_BYTES + hop.len());
+        }
+        hops.retain(|(index, _)| *index == Some(link.index));
+        Some(hops.into_iter().map(|(_, hop)| Self { gateway: parse_gateway(hop), ..route }).collect())
+    }
+}
+
+fn parse_gateway(hop: Payload<'_>) -> Option<IpAddr> {
+    hop.get(RTA_GATEWAY).or_else(|| Some(hop.get(RTA_VIA)?.after(2)))?.address()
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.destination)?;
+        if let Some(gateway) = self.gateway {
+            write!(f, " via {gateway}")?;
+        }
+        if self.table != Self::MAIN_TABLE {
+            write!(f, " table {}", self.table)?;
+        }
+        Ok(())
+    }
+}
+
+/// Where the kernel would send a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NextHop {
+    /// The address is this host's own.
+    Local,
+    /// Out through the link with this index.
+    Link(u32),
+    /// Nowhere.
+    Unreachable,
+}
+
+impl Rtnl {
+    /// The unicast routes through a link, in every table.
+    pub fn routes(&self, link: &LinkId) -> Result<Vec<Route>> {
+        let mut request = Message::new(RTM_GETROUTE, 0, &[0; RTMSG_BYTES]);
+        request.u32(RTA_OIF, link.index);
+        let parse = |message: Payload<'_>| {
+            let is_unicast = message.u8_at(7) == Some(RTN_UNICAST);
+            Route::parse(message, link).filter(|_| is_unicast).unwrap_or_default()
+        };
+        self.0.dump(request, parse).doing(|| format!("list the routes of link {link}"))
+    }
+
+    /// Adds a route after any others to the same destination, unless this very route exists.
+    pub fn add_route(&self, link: &LinkId, route: &Route) -> Result<()> {
+        let family = IpFamily::of(route.destination.addr());
+        let header = [family.number(), route.destination.prefix_len(), 0, 0, 0, RTPROT_BOOT, route.scope, RTN_UNICAST];
+        let mut request = Message::new(RTM_NEWROUTE, flag::CREATE | flag::APPEND, &header);
+        request.raw(&[0; 4]).address(RTA_DST, route.destination.addr());
+        request.u32(RTA_OIF, link.index).u32(RTA_TABLE, route.table);
+        if let Some(gateway) = route.gateway {
+            let gateway_family = IpFamily::of(gateway);
+            if gateway_family == family {
+                request.address(RTA_GATEWAY, gateway);
+            } else {
+                let number = u16::from(gateway_family.number()).to_ne_bytes();
+                request.bytes(RTA_VIA, &[&number[..], &crate::family::octets(gateway)].concat());
+            }
+        }
+        if let Some(source) = route.source {
+            request.address(RTA_PREFSRC, source);
+        }
+        if let Some(metric) = route.metric {
+            request.u32(RTA_PRIORITY, metric);
+        }
+        self.0.execute(request).or_existing().doing(|| format!("add route {route} on link {link}"))
+    }
+
+    /// Looks an address up in the routing tables.
+    pub fn next_hop(&self, address: IpAddr) -> Result<NextHop> {
+        let mut header = [0; RTMSG_BYTES];
+        header[..2].copy_from_slice(&[IpFamily::of(address).number(), IpNet::from(address).prefix_len()]);
+        let mut request = Message::new(RTM_GETROUTE, 0, &header);
+        request.address(RTA_DST, address);
+        let parse = |message: Payload<'_>| match message.u8_at(7)? {
+            RTN_LOCAL => Some(NextHop::Local),
+            _ => message.after(RTMSG_BYTES).get(RTA_OIF)?.u32().map(NextHop::Link),
+        };
+        // No route, and the answers of unreachable, prohibit and blackhole routes.
+        let dead_ends = [Errno::NETUNREACH, Errno::HOSTUNREACH, Errno::ACCESS, Errno::INVAL];
+        match self.0.get(request, parse) {
+            Err(refusal) if dead_ends.contains(&refusal.errno) => Ok(NextHop::Unreachable),
+            other => other.doing(|| format!("find the route to {address}")),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The network settings of the calling thread's namespace.
+
+use std::fmt;
+
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::{self, Errno};
+
+use crate::IpFamily;
+use crate::error::{Attempt, Result};
+
+/// A numeric setting under `/proc/sys/net`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sysctl(String);
+
+impl Sysctl {
+    /// Whether the namespace routes packets of this family between its links.
+    pub fn forwarding(family: IpFamily) -> Self {
+        Self(family.pick("/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding").into())
+    }
+
+    /// A setting of one link. `link` must be a name that the kernel has accepted, which rules out `/` and `..`.
+    pub fn of_link(family: IpFamily, link: &str, setting: &'static str) -> Self {
+        Self(format!("/proc/sys/net/{}/conf/{link}/{setting}", family.pick("ipv4", "ipv6")))
+    }
+
+    /// Reads the setting.
+    pub fn get(&self) -> Result<i64> {
+        let read = || {
+            let mut text = [0; 32];
+            let length = io::read(fs::open(&self.0, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?, &mut text)?;
+            str::from_utf8(&text[..length]).ok().and_then(|text| text.trim().parse().ok()).ok_or(Errno::BADMSG)
+        };
+        read().doing(|| format!("read {self}"))
+    }
+
+    /// Writes the setting.
+    pub fn set(&self, value: i64) -> Result<()> {
+        self.write(value).doing(|| format!("set {self} to {value}"))
+    }
+
+    /// Writes a setting that we can do without: the kernel may lack IPv6, or `/proc/sys` be read-only.
+    pub fn set_if_possible(&self, value: i64) -> Result<()> {
+        match self.write(value) {
+            Err(Errno::NOENT | Errno::ROFS) => Ok(()),
+            other => other.doing(|| format!("set {self} to {value}")),
+        }
+    }
+
+    fn write(&self, value: i64) -> Result<(), Errno> {
+        let file = fs::open(&self.0, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        io::write(file, value.to_string().as_bytes()).map(drop)
+    }
+}
+
+impl fmt::Display for Sysctl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
