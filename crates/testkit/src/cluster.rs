@@ -1,6 +1,7 @@
 //! A real Kubernetes cluster in namespaces: a handle on `tools/cluster`, which CONTRIBUTING.md describes.
 //!
 //! ```no_run
+//! # use podwire_testkit as testkit;
 //! use testkit::cluster::{Cluster, Options};
 //!
 //! let cluster = Cluster::up(Options { dual_stack: true, ..Options::default() });

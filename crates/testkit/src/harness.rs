@@ -66,6 +66,10 @@ pub enum Need {
     VlanFiltering,
     /// A kernel with SCTP sockets.
     Sctp,
+    /// What a [`Cluster`](crate::cluster::Cluster) with nodes needs.
+    Cluster,
+    /// What a [`Cluster`](crate::cluster::Cluster) of only an API server needs.
+    ApiServer,
 }
 
 impl Need {
@@ -88,6 +92,7 @@ impl Need {
                 socket(AddressFamily::INET, SocketType::STREAM, Some(ipproto::SCTP)).is_ok(),
                 "a kernel with SCTP".to_owned(),
             ),
+            Self::Cluster | Self::ApiServer => return crate::cluster::obstacle(self == Self::ApiServer),
         };
         (!met).then(|| format!("needs {what}"))
     }
