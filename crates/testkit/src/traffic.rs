@@ -1,0 +1,189 @@
+//! Real packets between namespaces. The test plays both ends, so no server outlives a probe.
+
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{AddressFamily, SendFlags, SocketType, bind, connect, ipproto, listen, netdevice, sendto, socket};
+
+use crate::Netns;
+use crate::harness::patience;
+
+/// How long a packet that should arrive may take.
+const ARRIVAL: Duration = Duration::from_secs(5);
+/// How long to listen for a packet that should not.
+const SILENCE: Duration = Duration::from_millis(200);
+/// The port for traffic whose port does not matter.
+const ANY_PORT: u16 = 7000;
+
+/// An address family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// IPv4.
+    V4,
+    /// IPv6.
+    V6,
+}
+
+impl Family {
+    /// The family of an address.
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+}
+
+/// A transport protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    /// A connection, and a byte each way.
+    Tcp,
+    /// One datagram each way. Nothing is sent again, so a lost first packet shows.
+    Udp,
+    /// An association, and a byte each way.
+    Sctp,
+}
+
+impl Netns {
+    /// Prepares to call an address and port from this namespace.
+    pub fn dial(&self, protocol: Protocol, address: IpAddr, port: u16) -> Dial<'_> {
+        Dial { client: self, protocol, source: None, destination: SocketAddr::new(address, port) }
+    }
+
+    /// Panics unless a TCP connection to `address` ends in `server`. Returns the source that the server saw.
+    #[track_caller]
+    pub fn reaches(&self, server: &Netns, address: IpAddr) -> IpAddr {
+        self.dial(Protocol::Tcp, address, ANY_PORT).arrives(server, ANY_PORT)
+    }
+
+    /// Panics if a TCP connection to `address` ends in `server`.
+    #[track_caller]
+    pub fn cannot_reach(&self, server: &Netns, address: IpAddr) {
+        self.dial(Protocol::Tcp, address, ANY_PORT).misses(server, ANY_PORT);
+    }
+
+    /// Sends `size` bytes over TCP to `address` in `server`, and returns how long they took to arrive.
+    #[track_caller]
+    pub fn upload(&self, server: &Netns, address: IpAddr, size: usize) -> Duration {
+        let dial = self.dial(Protocol::Tcp, address, ANY_PORT);
+        let (mut near, mut far) = dial.connect(server, ANY_PORT, patience(ARRIVAL)).expect("the server is reachable");
+        let start = Instant::now();
+        thread::scope(|scope| {
+            scope.spawn(|| near.write_all(&vec![0; size]).expect("everything is sent"));
+            far.read_exact(&mut vec![0; size]).expect("everything arrives");
+        });
+        start.elapsed()
+    }
+
+    /// Offers this namespace as a default router to the neighbour with the link-local address `to` on `link`.
+    pub fn advertise_router(&self, link: &str, to: Ipv6Addr) {
+        const ADVERTISEMENT: [u8; 16] = [134, 0, 0, 0, 64, 0, 0x07, 0x08, 0, 0, 0, 0, 0, 0, 0, 0];
+
+        self.enter(|| {
+            let socket = socket(AddressFamily::INET6, SocketType::RAW, Some(ipproto::ICMPV6))?;
+            // A neighbour believes only what cannot have crossed a router.
+            sockopt::set_ipv6_unicast_hops(&socket, Some(255))?;
+            let scope = netdevice::name_to_index(&socket, link)?;
+            sendto(&socket, &ADVERTISEMENT, SendFlags::empty(), &SocketAddrV6::new(to, 0, 0, scope))
+        })
+        .expect("the advertisement is sent");
+    }
+}
+
+/// A call that has not been placed yet.
+#[must_use]
+#[derive(Debug)]
+pub struct Dial<'a> {
+    client: &'a Netns,
+    protocol: Protocol,
+    source: Option<SocketAddr>,
+    destination: SocketAddr,
+}
+
+impl Dial<'_> {
+    /// Chooses the source. Port 0 is any port.
+    pub fn from(self, address: IpAddr, port: u16) -> Self {
+        Self { source: Some(SocketAddr::new(address, port)), ..self }
+    }
+
+    /// Panics unless `port` in `server` gets the call and can answer it. Returns the source that the server saw.
+    #[track_caller]
+    pub fn arrives(&self, server: &Netns, port: u16) -> IpAddr {
+        match self.exchange(server, port, patience(ARRIVAL)) {
+            Ok(source) => source,
+            Err(error) => panic!("{:?} to {} did not reach port {port}: {error}", self.protocol, self.destination),
+        }
+    }
+
+    /// Panics if `port` in `server` gets the call. Returns what the client met instead.
+    #[track_caller]
+    pub fn misses(&self, server: &Netns, port: u16) -> io::ErrorKind {
+        match self.exchange(server, port, patience(SILENCE)) {
+            Ok(source) => panic!("{:?} to {} reached port {port} from {source}", self.protocol, self.destination),
+            Err(error) => error.kind(),
+        }
+    }
+
+    fn exchange(&self, server: &Netns, port: u16, limit: Duration) -> io::Result<IpAddr> {
+        let mut byte = [0];
+        if self.protocol == Protocol::Udp {
+            let far = UdpSocket::from(self.server_socket(server, port, limit));
+            let near = UdpSocket::from(self.client_socket(limit)?);
+            near.send(&byte)?;
+            let (_, source) = far.recv_from(&mut byte)?;
+            // This panics, because a datagram that got through one way has not missed.
+            far.send_to(&byte, source).and_then(|_| near.recv(&mut byte)).expect("the answer comes back");
+            return Ok(source.ip());
+        }
+        let (mut near, mut far) = self.connect(server, port, limit)?;
+        near.write_all(&byte)?;
+        far.read_exact(&mut byte)?;
+        far.write_all(&byte)?;
+        near.read_exact(&mut byte)?;
+        Ok(far.peer_addr()?.ip())
+    }
+
+    /// The standard library's TCP types only make calls that an SCTP stream socket takes too.
+    fn connect(&self, server: &Netns, port: u16, limit: Duration) -> io::Result<(TcpStream, TcpStream)> {
+        let listener = TcpListener::from(self.server_socket(server, port, limit));
+        listen(&listener, 1)?;
+        let near = self.client_socket(limit)?;
+        Ok((near.into(), listener.accept()?.0))
+    }
+
+    fn server_socket(&self, server: &Netns, port: u16, limit: Duration) -> OwnedFd {
+        let anywhere: IpAddr =
+            if self.destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        self.open(server, Some(SocketAddr::new(anywhere, port)), limit)
+    }
+
+    fn client_socket(&self, limit: Duration) -> io::Result<OwnedFd> {
+        let socket = self.open(self.client, self.source, limit);
+        match connect(&socket, &self.destination) {
+            Err(rustix::io::Errno::INPROGRESS) => Err(io::ErrorKind::TimedOut.into()),
+            outcome => Ok(outcome.map(|()| socket)?),
+        }
+    }
+
+    /// A failure here is the test's own and panics, lest it pass for a packet that was rightly dropped.
+    fn open(&self, netns: &Netns, local: Option<SocketAddr>, limit: Duration) -> OwnedFd {
+        let family = if self.destination.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let (kind, protocol) = match self.protocol {
+            Protocol::Tcp => (SocketType::STREAM, ipproto::TCP),
+            Protocol::Udp => (SocketType::DGRAM, ipproto::UDP),
+            Protocol::Sctp => (SocketType::STREAM, ipproto::SCTP),
+        };
+        let opened = netns.enter(|| {
+            let socket = socket(family, kind, Some(protocol))?;
+            sockopt::set_socket_timeout(&socket, Timeout::Send, Some(limit))?;
+            sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(limit))?;
+            sockopt::set_socket_reuseaddr(&socket, true)?;
+            // A socket that lingered after closing would keep its namespace alive.
+            sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
+            local.map_or(Ok(()), |local| bind(&socket, &local)).map(|()| socket)
+        });
+        opened.unwrap_or_else(|error| panic!("cannot open a {:?} socket at {local:?}: {error}", self.protocol))
+    }
+}
