@@ -1,0 +1,36 @@
+//! What a name in a folder holds.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::error::{Attempt, Error, Result};
+
+/// Enough of an entry to recognise it again, even in a copy of the folder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Entry {
+    /// A file, by its digest in hexadecimal.
+    #[serde(rename = "sha256")]
+    File(String),
+    /// A symbolic link, by its target.
+    #[serde(rename = "link")]
+    Link(PathBuf),
+}
+
+impl Entry {
+    pub fn of_bytes(content: &[u8]) -> Self {
+        Self::File(format!("{:x}", Sha256::digest(content)))
+    }
+
+    pub fn at(path: &Path) -> Result<Option<Self>> {
+        let Some(metadata) = path.symlink_metadata().or_missing().doing("read", path)? else { return Ok(None) };
+        let entry = match metadata.file_type() {
+            kind if kind.is_symlink() => fs::read_link(path).map(Self::Link),
+            kind if kind.is_file() => fs::read(path).map(|content| Self::of_bytes(&content)),
+            _ => return Err(Error::NotAProgram(path.to_owned())),
+        };
+        entry.map(Some).doing("read", path)
+    }
+}

@@ -1,0 +1,130 @@
+//! A plugin folder, changed in steps that are each atomic and durable.
+//!
+//! ```text
+//! .podwire/ledger.json    which entries are ours
+//! .podwire/kept/NAME      what NAME last held that was not ours
+//! .podwire/new            the next entry, while it is made
+//! ```
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use crate::entry::Entry;
+use crate::error::{Attempt, Result};
+
+const HIDDEN: &str = ".podwire";
+/// The name of the hidden folder while it is being deleted.
+const DISCARDED: &str = ".podwire-discarded";
+
+/// A folder that no other installer is working on.
+pub(crate) struct Folder {
+    path: PathBuf,
+    hidden: PathBuf,
+    /// The folder itself, because a lock file could never be safely removed.
+    _lock: File,
+}
+
+impl Folder {
+    pub fn open(path: &Path) -> Result<Self> {
+        let lock = File::open(path).doing("open", path)?;
+        lock.lock().doing("lock", path)?;
+        let folder = Self { path: path.to_owned(), hidden: path.join(HIDDEN), _lock: lock };
+        folder.delete_discarded()?;
+        Ok(folder)
+    }
+
+    pub fn create(path: &Path) -> Result<Self> {
+        make_folder(path)?;
+        Self::open(path)
+    }
+
+    pub fn entry(&self, name: &str) -> Result<Option<Entry>> {
+        Entry::at(&self.path.join(name))
+    }
+
+    pub fn kept(&self, name: &str) -> Result<Option<Entry>> {
+        Entry::at(&self.kept_path().join(name))
+    }
+
+    pub fn is_executable(&self, name: &str) -> bool {
+        self.path.join(name).metadata().is_ok_and(|metadata| metadata.mode() & 0o100 != 0)
+    }
+
+    pub fn ledger_path(&self) -> PathBuf {
+        self.hidden.join("ledger.json")
+    }
+
+    pub fn put_ledger(&self, content: &[u8]) -> Result<()> {
+        make_folder(&self.kept_path())?;
+        sync(&self.path)?;
+        self.put(&self.ledger_path(), |new| write_file(new, content, 0o644))
+    }
+
+    pub fn put_program(&self, name: &str, content: &[u8]) -> Result<()> {
+        self.put(&self.path.join(name), |new| write_file(new, content, 0o755))
+    }
+
+    pub fn put_link(&self, name: &str, target: &str) -> Result<()> {
+        self.put(&self.path.join(name), |new| symlink(target, new))
+    }
+
+    /// A hard link takes no space, works for a symbolic link too, and preserves owner, mode, times and labels.
+    pub fn keep(&self, name: &str) -> Result<()> {
+        self.put(&self.kept_path().join(name), |new| fs::hard_link(self.path.join(name), new))
+    }
+
+    /// The kept entry stays, so that a rollback that is repeated does not take the name for one that we added.
+    pub fn restore(&self, name: &str) -> Result<()> {
+        self.put(&self.path.join(name), |new| fs::hard_link(self.kept_path().join(name), new))
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        let path = self.path.join(name);
+        fs::remove_file(&path).doing("remove", &path)?;
+        sync(&self.path)
+    }
+
+    /// Drops the ledger and the kept entries in one step, since either would mislead without the other.
+    pub fn forget(self) -> Result<()> {
+        fs::rename(&self.hidden, self.path.join(DISCARDED)).doing("remove", &self.hidden)?;
+        sync(&self.path)?;
+        self.delete_discarded()
+    }
+
+    fn kept_path(&self) -> PathBuf {
+        self.hidden.join("kept")
+    }
+
+    fn delete_discarded(&self) -> Result<()> {
+        let path = self.path.join(DISCARDED);
+        fs::remove_dir_all(&path).or_missing().map(drop).doing("remove", &path)
+    }
+
+    /// Has `make` create an entry out of sight, then moves it to `path`.
+    fn put(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+        let new = self.hidden.join("new");
+        let clear = || fs::remove_file(&new).or_missing().doing("remove", &new);
+        clear()?;
+        let outcome = make(&new).and_then(|()| fs::rename(&new, path)).doing("write", path);
+        // Part of a file is left on a full disk, and a link after a rename between two links to one file.
+        outcome.and(clear()).and_then(|_| sync(path.parent().unwrap_or(&self.path)))
+    }
+}
+
+fn make_folder(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path).doing("create", path)
+}
+
+/// The file is closed on return: the kernel will not run one that is open for writing.
+fn write_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    let mut file = File::create_new(path)?;
+    file.write_all(content)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    file.sync_all()
+}
+
+fn sync(folder: &Path) -> Result<()> {
+    File::open(folder).and_then(|folder| folder.sync_all()).doing("sync", folder)
+}

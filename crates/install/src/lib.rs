@@ -1,0 +1,131 @@
+//! Installing the plugins in a folder that a runtime is using, and putting back what was there.
+//!
+//! A name only ever changes by a rename, so a caller finds the old program or the new one, whole. Before that
+//! rename, the ledger says that the new entry is ours and the old one has been kept. After a kill at any point,
+//! either operation therefore finds what it needs to finish.
+
+#![forbid(unsafe_code)]
+
+mod entry;
+mod error;
+mod folder;
+mod ledger;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs, iter};
+
+use serde::Serialize;
+
+use crate::entry::Entry;
+use crate::error::Attempt;
+pub use crate::error::{Error, Result};
+use crate::folder::Folder;
+use crate::ledger::Ledger;
+
+/// The file name of the multi-call plugin. Each plugin's name is a link to it.
+pub const PROGRAM: &str = "podwire-cni";
+
+/// What became of one name in the folder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Change {
+    /// The name.
+    pub name: String,
+    /// What was done to it.
+    pub action: Action,
+}
+
+/// What an installation or a rollback did to a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    /// It was free, and is now ours.
+    Added,
+    /// It was someone else's, whose file has been kept.
+    Replaced,
+    /// It held another build of ours.
+    Upgraded,
+    /// It was already as it should be.
+    Unchanged,
+    /// The kept file is back.
+    Restored,
+    /// We had added it, and it is free again.
+    Removed,
+    /// Someone else has replaced ours.
+    LeftAlone,
+}
+
+/// The program to install: the [`PROGRAM`] beside the running one, or else the running one, which can stand in.
+pub fn source() -> Result<PathBuf> {
+    let running = env::current_exe().doing("follow", "/proc/self/exe".as_ref())?;
+    Ok(Some(running.with_file_name(PROGRAM)).filter(|beside| beside.is_file()).unwrap_or(running))
+}
+
+/// Copies `source` to [`PROGRAM`] in the folder at `path`, which is made if need be, and links each of `names` to it.
+pub fn install(path: &Path, source: &Path, names: &[&str]) -> Result<Vec<Change>> {
+    let program = fs::read(source).doing("read", source)?;
+    let folder = Folder::create(path)?;
+    let mut ledger = Ledger::read(&folder)?.unwrap_or_default();
+
+    // The program comes first, so that no link ever dangles.
+    let links = names.iter().map(|&name| (name, Entry::Link(PROGRAM.into())));
+    let mut changes = Vec::new();
+    for (name, wanted) in iter::once((PROGRAM, Entry::of_bytes(&program))).chain(links) {
+        let action = match folder.entry(name)? {
+            None => Action::Added,
+            Some(found) if found == wanted && (name != PROGRAM || folder.is_executable(name)) => Action::Unchanged,
+            Some(found) if ledger.is_ours(name, &found) => Action::Upgraded,
+            // It serves as the plugin of its name, and without it there would be no command to roll back with.
+            Some(Entry::File(_)) if name != PROGRAM && is_running(&path.join(name)) => Action::Unchanged,
+            Some(_) => Action::Replaced,
+        };
+        if action != Action::Unchanged {
+            ledger.claim(name, wanted);
+        }
+        changes.push(Change { name: name.to_owned(), action });
+    }
+
+    let due: Vec<_> = changes.iter().filter(|change| change.action != Action::Unchanged).collect();
+    if !due.is_empty() {
+        ledger.write(&folder)?;
+    }
+    for Change { name, action } in due {
+        if *action == Action::Replaced {
+            folder.keep(name)?;
+        }
+        match name.as_str() {
+            PROGRAM => folder.put_program(name, &program)?,
+            _ => folder.put_link(name, PROGRAM)?,
+        }
+    }
+    Ok(changes)
+}
+
+/// Undoes every installation in the folder at `path`. If there has been none, there are no changes.
+pub fn roll_back(path: &Path) -> Result<Vec<Change>> {
+    let folder = Folder::open(path)?;
+    let Some(ledger) = Ledger::read(&folder)? else { return Ok(Vec::new()) };
+
+    // The program goes last, so that no link ever dangles.
+    let mut names: Vec<_> = ledger.names().collect();
+    names.sort_by_key(|&name| name == PROGRAM);
+    let mut changes = Vec::new();
+    for name in names {
+        let action = match (folder.entry(name), folder.kept(name)?) {
+            (Ok(found), kept) if found == kept => Action::Unchanged,
+            (Ok(Some(found)), _) if !ledger.is_ours(name, &found) => Action::LeftAlone,
+            (Err(Error::NotAProgram(_)), _) => Action::LeftAlone,
+            (Err(error), _) => return Err(error),
+            (Ok(_), Some(_)) => folder.restore(name).map(|()| Action::Restored)?,
+            (Ok(_), None) => folder.remove(name).map(|()| Action::Removed)?,
+        };
+        changes.push(Change { name: name.to_owned(), action });
+    }
+    folder.forget()?;
+    Ok(changes)
+}
+
+fn is_running(path: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    env::current_exe().is_ok_and(|running| identity(&running) == identity(path))
+}
