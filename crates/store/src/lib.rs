@@ -1,1 +1,27 @@
-//! What a podwire node remembers of its pods.
+//! What a node remembers of its pods: attachment records, address leases, and elements in nftables.
+//!
+//! A [`Record`] is written before anything that it describes exists, and removed after all of that has gone.
+//! Whoever holds its [`Entry`] has the attachment to itself. Everything else follows from the record: the
+//! [`Node`] derives the pod's nftables elements from it, judges by it whether the pod has provably gone, and
+//! dismantles what it lists.
+//!
+//! Locks are taken in this order: an entry, the [`Leases`], other entries (never waiting), the rules.
+
+mod error;
+mod key;
+mod leases;
+mod lock;
+mod node;
+mod record;
+mod records;
+mod rules;
+
+pub use error::{Error, Result, warn};
+pub use key::{HOST_LINK_PREFIX, Key, hex, reference_name};
+pub use leases::{Holder, Leases};
+pub use node::{Node, Presence};
+pub use record::{
+    Condition, HostPorts, Limit, Limits, Match, PodName, PortMapping, PortTarget, Record, Sandbox, SourceNat,
+};
+pub use records::{Entry, Store};
+pub use rules::Feature;

@@ -39,9 +39,9 @@ impl<'a> Transaction<'a> {
     /// Sets keep their elements.
     ///
     /// Declaring what exists already is harmless but slow: the kernel waits some 10 ms.
-    pub fn declare(&mut self, table: Table, sets: &'a [Set], chains: &'a [Chain]) {
+    pub fn declare(&mut self, table: Table, sets: impl IntoIterator<Item = &'a Set>, chains: &'a [Chain]) {
         self.push(table, [Change::AddTable]);
-        self.push(table, sets.iter().map(Change::AddSet));
+        self.push(table, sets.into_iter().map(Change::AddSet));
         self.push(table, chains.iter().map(Change::AddChain));
         for Chain { name, rules, .. } in chains {
             self.push(table, [Change::FlushChain(name)]);

@@ -167,7 +167,10 @@ pub struct NewLink<'a> {
 #[derive(Clone, Copy, Debug)]
 pub enum LinkKind<'a> {
     /// A bridge.
-    Bridge,
+    Bridge {
+        /// Whether it filters by VLAN.
+        filters_vlans: bool,
+    },
     /// A device that queues redirected packets and hands them back.
     Ifb,
     /// One end of a pair. Both get the same MTU.
@@ -229,10 +232,20 @@ impl LinkChange {
 impl LinkKind<'_> {
     fn name(&self) -> &'static str {
         match self {
-            Self::Bridge => "bridge",
+            Self::Bridge { .. } => "bridge",
             Self::Ifb => "ifb",
             Self::Veth(_) => "veth",
         }
+    }
+
+    fn encode(&self, mtu: Option<u32>, request: &mut Message) {
+        request.nest(IFLA_LINKINFO, |info| {
+            info.text(IFLA_INFO_KIND, self.name()).nest(IFLA_INFO_DATA, |data| match self {
+                Self::Bridge { filters_vlans: true } => _ = data.u8(IFLA_BR_VLAN_FILTERING, 1),
+                Self::Veth(peer) => peer.encode(mtu, data),
+                Self::Bridge { .. } | Self::Ifb => {}
+            });
+        });
     }
 }
 
@@ -294,12 +307,7 @@ impl Rtnl {
     /// Makes a link. It is an error if the name is taken.
     pub fn create_link(&self, link: &NewLink<'_>) -> Result<Link> {
         let mut request = link.settings.request(flag::CREATE | flag::EXCLUSIVE, 0);
-        request.text(IFLA_IFNAME, link.name).nest(IFLA_LINKINFO, |info| {
-            info.text(IFLA_INFO_KIND, link.kind.name());
-            if let LinkKind::Veth(peer) = link.kind {
-                info.nest(IFLA_INFO_DATA, |data| peer.encode(link.settings.mtu, data));
-            }
-        });
+        link.kind.encode(link.settings.mtu, request.text(IFLA_IFNAME, link.name));
         self.0.execute(request).doing(|| format!("create {} {:?}", link.kind.name(), link.name))?;
         self.existing_link(link.name)
     }
@@ -316,11 +324,7 @@ impl Rtnl {
     /// Makes a bridge filter by VLAN.
     pub fn filter_vlans(&self, bridge: &LinkId) -> Result<()> {
         let mut request = about_link(RTM_NEWLINK, bridge.index);
-        request.nest(IFLA_LINKINFO, |info| {
-            info.text(IFLA_INFO_KIND, "bridge").nest(IFLA_INFO_DATA, |data| {
-                data.u8(IFLA_BR_VLAN_FILTERING, 1);
-            });
-        });
+        LinkKind::Bridge { filters_vlans: true }.encode(None, &mut request);
         self.0.execute(request).doing(|| format!("turn on VLAN filtering on bridge {bridge}"))
     }
 

@@ -143,10 +143,22 @@ impl Rtnl {
 
     /// Looks an address up in the routing tables.
     pub fn next_hop(&self, address: IpAddr) -> Result<NextHop> {
+        self.look_up(address, None)
+    }
+
+    /// Whether a packet to `address` that comes in by `link` is delivered to this host.
+    pub fn receives(&self, link: &LinkId, address: IpAddr) -> Result<bool> {
+        Ok(self.look_up(address, Some(link))? == NextHop::Local)
+    }
+
+    fn look_up(&self, address: IpAddr, input: Option<&LinkId>) -> Result<NextHop> {
         let mut header = [0; RTMSG_BYTES];
         header[..2].copy_from_slice(&[IpFamily::of(address).number(), IpNet::from(address).prefix_len()]);
         let mut request = Message::new(RTM_GETROUTE, 0, &header);
         request.address(RTA_DST, address);
+        if let Some(link) = input {
+            request.u32(libc::RTA_IIF, link.index);
+        }
         let parse = |message: Payload<'_>| match message.u8_at(7)? {
             RTN_LOCAL => Some(NextHop::Local),
             _ => message.after(RTMSG_BYTES).get(RTA_OIF)?.u32().map(NextHop::Link),

@@ -104,7 +104,7 @@ impl Rtnl {
         self.remove_queue(link, BUCKET)
     }
 
-    /// Sends all that `link` receives through `ifb`.
+    /// Sends all that `link` receives through `ifb`. It is an error if the link has an ingress queue already.
     pub fn redirect_ingress(&self, link: &LinkId, ifb: &LinkId) -> Result<()> {
         let queue = self.0.execute(INGRESS.request(RTM_NEWQDISC, flag::CREATE | flag::EXCLUSIVE, link));
         queue.doing(|| format!("add an ingress queue to link {link}"))?;
@@ -125,10 +125,11 @@ impl Rtnl {
                 });
             });
         });
-        self.0.execute(request).doing(|| format!("redirect link {link} to {ifb} with a u32 filter and mirred"))
+        let filter = self.0.execute(request).inspect_err(|_| _ = self.remove_ingress(link));
+        filter.doing(|| format!("redirect link {link} to {ifb} with a u32 filter and mirred"))
     }
 
-    /// The indexes of the links to which `link` redirects what it receives.
+    /// The indexes of the links to which `link` redirects what it receives; 0 for one that has been deleted.
     pub fn ingress_redirections(&self, link: &LinkId) -> Result<Vec<u32>> {
         let parse = |message: Payload<'_>| {
             let attributes = message.after(TCMSG_BYTES);

@@ -1,3 +1,12 @@
-//! Entry point.
+//! The lean program that runs for every pod: each of podwire's CNI plugins, chosen by the name it is started under.
 
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let name = plugins::invoked_as();
+    // Under its own name it is the all-in-one plugin, so that a config can name it without any link.
+    plugins::serve(if name == "podwire-cni" { "podwire" } else { &name }).unwrap_or_else(|| {
+        eprintln!("podwire-cni has no plugin named {name:?}; link to it as one of {}", plugins::NAMES.join(", "));
+        ExitCode::from(2)
+    })
+}

@@ -1,0 +1,153 @@
+//! What every plugin is handed, and the steps that several of them share.
+
+use cni::{AddResult, Attachment, Code, Config, Interface, NetworkName, Request, Version, json};
+use kernel::Link;
+use store::{Entry, Error, Key, Node, PodName, Record, Result, Sandbox, Store};
+
+/// One call, and the node that it acts on.
+pub struct Call<'a> {
+    pub request: &'a Request,
+    pub config: &'a Config,
+    pub node: Node,
+}
+
+/// [`cni::Plugin`], with a node to act on and with the node's errors.
+pub trait Verbs {
+    fn oldest_version(&self) -> Version {
+        Version::V0_1_0
+    }
+
+    fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult>;
+
+    /// Must not depend on keys that ADD would have refused: the runtime sends a DEL after a failed ADD too, and
+    /// repeats it until it succeeds.
+    fn del(&self, call: &Call<'_>, attachment: &Attachment) -> Result<()>;
+
+    fn check(&self, call: &Call<'_>, attachment: &Attachment) -> Result<()>;
+
+    fn gc(&self, call: &Call<'_>) -> Result<()>;
+
+    /// Any error means "not available", unless it is about the config.
+    fn status(&self, call: &Call<'_>) -> Result<()>;
+}
+
+impl<'a> Call<'a> {
+    fn new(request: &'a Request) -> Self {
+        Self { request, config: &request.config, node: Node::new(Store::from_env()) }
+    }
+
+    pub fn network(&self) -> &'a NetworkName {
+        &self.config.name
+    }
+
+    pub fn key(&self, attachment: &Attachment) -> Key {
+        Key::new(self.network(), &attachment.id)
+    }
+
+    /// A value from the config, by its path and without any validation.
+    pub fn peek(&self, path: &[&str]) -> Option<&'a serde_json::Value> {
+        path.iter().try_fold(self.config.document(), |object, key| json::member(object, key))
+    }
+
+    /// The result that a chained plugin builds on, or that CHECK compares with.
+    pub fn prev_result(&self) -> Result<AddResult> {
+        let cure = "list this plugin after the one that makes the pod's interface, and give CHECK the result of ADD";
+        self.config.prev_result()?.ok_or_else(|| invalid(format!("prevResult is missing; {cure}")))
+    }
+
+    /// A record that says whose the attachment is, and lists nothing yet.
+    pub fn new_record(&self, attachment: &Attachment) -> Result<Record> {
+        let mut record = self.node.store.new_record(self.network(), &attachment.id)?;
+        record.pod = attachment.args().ok().and_then(|args| PodName::from_args(&args));
+        record.sandbox = Sandbox::at(&attachment.netns);
+        Ok(record)
+    }
+
+    /// For a chained plugin: the attachment's lock, and the record to add to.
+    pub fn continue_record(&self, attachment: &Attachment) -> Result<(Entry, Record)> {
+        let mut entry = self.node.store.lock(&self.key(attachment))?;
+        if let Some(earlier) = entry.record() {
+            if !self.node.is_gone(earlier)? {
+                let mut record = earlier.clone();
+                record.sandbox = Sandbox::at(&attachment.netns);
+                return Ok((entry, record));
+            }
+            // Another party's plugin has just wired this id afresh, so any lease that names it is live.
+            self.node.dismantle(earlier)?;
+            entry.forget();
+        }
+        Ok((entry, self.new_record(attachment)?))
+    }
+
+    /// A link as the result lists it.
+    pub fn interface(&self, link: &Link, sandbox: Option<&str>) -> Interface {
+        Interface {
+            name: link.id.name.clone(),
+            mac: link.mac.map(String::from),
+            mtu: (self.config.version >= Version::V1_1_0).then_some(link.mtu),
+            sandbox: sandbox.map(String::from),
+            ..Interface::default()
+        }
+    }
+}
+
+/// Serves a plugin's [`Verbs`] on this node.
+pub struct Served<'a>(pub &'a dyn Verbs);
+
+impl cni::Plugin for Served<'_> {
+    fn oldest_version(&self) -> Version {
+        self.0.oldest_version()
+    }
+
+    fn add(&self, request: &Request, attachment: &Attachment) -> cni::Result<AddResult> {
+        Ok(self.0.add(&Call::new(request), attachment)?)
+    }
+
+    fn del(&self, request: &Request, attachment: &Attachment) -> cni::Result<()> {
+        Ok(self.0.del(&Call::new(request), attachment)?)
+    }
+
+    fn check(&self, request: &Request, attachment: &Attachment) -> cni::Result<()> {
+        Ok(self.0.check(&Call::new(request), attachment)?)
+    }
+
+    fn gc(&self, request: &Request) -> cni::Result<()> {
+        Ok(self.0.gc(&Call::new(request))?)
+    }
+
+    fn status(&self, request: &Request) -> cni::Result<()> {
+        self.0.status(&Call::new(request)).map_err(cni::Error::from).map_err(|error| match error.code {
+            Code::INCOMPATIBLE_VERSION
+            | Code::UNSUPPORTED_FIELD
+            | Code::DECODING
+            | Code::INVALID_CONFIG
+            | Code::LIMITED_CONNECTIVITY => error,
+            _ => error.with_code(Code::NOT_AVAILABLE),
+        })
+    }
+}
+
+/// A config whose values make no sense.
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(Code::INVALID_CONFIG, message.into())
+}
+
+/// A key that cannot be honoured.
+pub fn unsupported(message: impl Into<String>) -> Error {
+    Error::new(Code::UNSUPPORTED_FIELD, message.into())
+}
+
+/// Something that belongs to someone else.
+pub fn conflict(message: impl Into<String>) -> Error {
+    Error::new(Code::CONFLICT, message.into())
+}
+
+/// A finding of CHECK.
+pub fn mismatch(problem: impl std::fmt::Display) -> Error {
+    Error::new(Code::MISMATCH, format!("{problem}; recreate the pod to restore it"))
+}
+
+/// A step of CHECK.
+pub fn expect(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(mismatch(problem())) }
+}

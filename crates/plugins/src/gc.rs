@@ -1,0 +1,64 @@
+//! Deciding what GC may remove.
+
+use std::collections::BTreeSet;
+
+use cni::AttachmentId;
+use store::{Entry, Feature, Key, Record, Result};
+
+use crate::call::Call;
+use crate::reference::{self, Whose};
+
+/// One GC call. It carries on after a failure, and reports them all at the end.
+pub struct Collector<'a> {
+    call: &'a Call<'a>,
+    /// Without a list from the runtime, only what is provably gone is garbage.
+    pub valid: Option<Vec<AttachmentId>>,
+    valid_keys: BTreeSet<Key>,
+    failures: Vec<cni::Error>,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(call: &'a Call<'a>) -> Result<Self> {
+        let valid = call.config.valid_attachments()?;
+        let valid_keys = valid.iter().flatten().map(|id| Key::new(call.network(), id)).collect();
+        Ok(Self { call, valid, valid_keys, failures: Vec::new() })
+    }
+
+    /// Hands `collect` each recorded attachment that is garbage. One that a call is working on never is.
+    pub fn records(&mut self, collect: impl Fn(Entry, &Record) -> Result<()>) {
+        let node = &self.call.node;
+        let visit = |this: &Self, key: &Key| {
+            let Some(entry) = node.store.try_lock_existing(key)? else { return Ok(()) };
+            let Some(record) = entry.record().cloned() else { return Ok(()) };
+            let is_garbage = if this.valid.is_some() { !this.valid_keys.contains(key) } else { node.is_gone(&record)? };
+            if is_garbage { collect(entry, &record) } else { Ok(()) }
+        };
+        match node.store.keys(self.call.network()) {
+            Ok(keys) => keys.iter().for_each(|key| self.note(visit(self, key))),
+            Err(error) => self.note(Err(error)),
+        }
+    }
+
+    /// Removes the rules, ours and the reference's, of every attachment that the runtime did not list.
+    pub fn rules(&mut self, features: &[Feature]) {
+        let (Some(valid), node) = (&self.valid, &self.call.node) else { return };
+        let is_orphan = |owner: &Key| {
+            Ok(owner.is_in(self.call.network()) && !self.valid_keys.contains(owner) && !node.store.is_busy(owner)?)
+        };
+        let outcomes =
+            [node.sweep_rules(features, is_orphan), reference::remove_rules(self.call, features, Whose::AllBut(valid))];
+        outcomes.into_iter().for_each(|outcome| self.note(outcome));
+    }
+
+    /// Remembers a failure.
+    pub fn note(&mut self, outcome: Result<()>) {
+        self.failures.extend(outcome.err().map(cni::Error::from));
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let mut failures = self.failures.into_iter();
+        let Some(first) = failures.next() else { return Ok(()) };
+        let others: Vec<_> = failures.map(|failure| failure.msg).collect();
+        Err(if others.is_empty() { first } else { cni::Error { details: others.join("; "), ..first } }.into())
+    }
+}

@@ -1,0 +1,62 @@
+//! File locks with a bounded wait. The kernel releases them when their holder dies.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use cni::Code;
+
+use crate::{Error, Result};
+
+/// Longer than any honest holder needs, and shorter than runtimes wait for a plugin.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Locks `file` exclusively until it is closed. `false` if someone else holds it.
+pub fn try_lock(file: &File, path: &Path) -> Result<bool> {
+    match file.try_lock() {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(cause)) => Err(Error::file("lock", path)(cause)),
+    }
+}
+
+/// Locks `file` exclusively until it is closed, waiting for the present holder.
+pub fn lock(file: &File, path: &Path) -> Result<()> {
+    if try_lock(file, path)? || wait(file, PATIENCE).map_err(Error::file("lock", path))? {
+        return Ok(());
+    }
+    let (path, seconds) = (path.display(), PATIENCE.as_secs());
+    let message = format!("another process has held the lock on {path} for {seconds} s; `lslocks` shows which");
+    Err(Error::new(Code::TRY_AGAIN_LATER, message))
+}
+
+/// `flock` has no time-out and polling would slow a burst of pods, so a thread waits on a duplicate descriptor.
+/// If the lock comes after we have given up and closed ours, the thread's closing releases it.
+fn wait(file: &File, patience: Duration) -> io::Result<bool> {
+    let duplicate = file.try_clone()?;
+    let (sender, outcome) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || {
+        let locked = duplicate.lock();
+        drop(duplicate);
+        sender.send(locked)
+    })?;
+    outcome.recv_timeout(patience).map_or(Ok(false), |locked| locked.map(|()| true))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_that_was_given_up_keeps_nobody_out() {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let [holder, quitter, latecomer] = [(); 3].map(|()| File::open(&path).unwrap());
+        assert!(try_lock(&holder, &path).unwrap());
+        assert!(!wait(&quitter, Duration::from_millis(20)).unwrap());
+        drop((quitter, holder));
+        lock(&latecomer, &path).unwrap();
+        assert!(!try_lock(&File::open(&path).unwrap(), &path).unwrap());
+    }
+}

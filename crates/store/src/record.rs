@@ -1,0 +1,289 @@
+//! The attachment record. Its JSON is a stored format: add optional keys freely, and change none.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use cni::{Args, AttachmentId, NetworkName};
+use ipnet::IpNet;
+use kernel::{IpFamily, Mac, Namespace, NamespaceId, Protocol};
+use serde::{Deserialize, Serialize};
+
+use crate::Key;
+
+/// All that podwire has made, or is about to make, for one interface of one container.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Record {
+    pub(crate) version: u32,
+    /// The boot in which it was made.
+    pub boot_id: String,
+    /// The network.
+    pub network: NetworkName,
+    /// The container and its interface.
+    pub id: AttachmentId,
+    /// The Kubernetes pod, if the runtime named one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<PodName>,
+    /// The container's network namespace, if it could be opened.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<Sandbox>,
+    /// The container's addresses, if one of our plugins assigned or leased them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpNet>,
+    /// Where the leases of those addresses are, if our `host-local` made them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lease_folder: Option<PathBuf>,
+    /// The host end of the veth, if one of our plugins made it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_link: Option<String>,
+    /// Whether traffic that leaves the container's subnet is masqueraded.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub masquerade: bool,
+    /// The only source MAC that the bridge accepts from the container, if it checks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checked_mac: Option<Mac>,
+    /// The host ports: one entry for each `portmap` of the chain.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<HostPorts>,
+    /// The bandwidth limits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Limits>,
+}
+
+impl Record {
+    pub(crate) const VERSION: u32 = 1;
+
+    pub(crate) fn new(boot_id: String, network: NetworkName, id: AttachmentId) -> Self {
+        Self {
+            version: Self::VERSION,
+            boot_id,
+            network,
+            id,
+            pod: None,
+            sandbox: None,
+            addresses: Vec::new(),
+            lease_folder: None,
+            host_link: None,
+            masquerade: false,
+            checked_mac: None,
+            ports: Vec::new(),
+            limits: None,
+        }
+    }
+
+    /// The attachment's key.
+    pub fn key(&self) -> Key {
+        Key::new(&self.network, &self.id)
+    }
+
+    /// Whether the attachment has elements in nftables.
+    pub fn has_rules(&self) -> bool {
+        self.masquerade || self.checked_mac.is_some() || !self.ports.is_empty()
+    }
+
+    /// Whether nothing is left to remember.
+    pub fn is_vacant(&self) -> bool {
+        !self.has_rules() && self.lease_folder.is_none() && self.host_link.is_none() && self.limits.is_none()
+    }
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.pod {
+            Some(PodName { namespace, name, .. }) => {
+                write!(
+                    f,
+                    "pod {}/{} (container {:.12})",
+                    namespace.escape_debug(),
+                    name.escape_debug(),
+                    self.id.container_id
+                )
+            }
+            None => write!(f, "container {}", self.id.container_id),
+        }
+    }
+}
+
+/// A pod as Kubernetes knows it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PodName {
+    /// Its namespace.
+    pub namespace: String,
+    /// Its name.
+    pub name: String,
+    /// Its UID, which older runtimes do not pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uid: Option<String>,
+}
+
+impl PodName {
+    /// The pod that `CNI_ARGS` names.
+    pub fn from_args(args: &Args) -> Option<Self> {
+        let arg = |key| args.get(key).map(String::from);
+        Some(Self { namespace: arg("K8S_POD_NAMESPACE")?, name: arg("K8S_POD_NAME")?, uid: arg("K8S_POD_UID") })
+    }
+}
+
+/// A container's network namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sandbox {
+    /// Where the runtime keeps it.
+    pub path: String,
+    /// Which namespace was there.
+    pub inode: NamespaceId,
+}
+
+impl Sandbox {
+    /// The namespace that is at `path` now, if any.
+    pub fn at(path: &str) -> Option<Self> {
+        Some(Self { path: path.to_owned(), inode: Namespace::open(path).ok()??.id().ok()? })
+    }
+
+    /// Whether the runtime has let go of the namespace. Its links may outlast that.
+    pub fn is_released(&self) -> bool {
+        match Namespace::open(&self.path) {
+            Ok(Some(namespace)) => namespace.id().is_ok_and(|inode| inode != self.inode),
+            Ok(None) => true,
+            Err(error) => error.is_not_found(),
+        }
+    }
+}
+
+/// The ports of the node that lead to a container.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HostPorts {
+    /// The ports.
+    pub mappings: Vec<PortMapping>,
+    /// Where they lead: at most one address of each family.
+    pub targets: Vec<PortTarget>,
+    /// Whose source address is rewritten.
+    pub source_nat: SourceNat,
+    /// What an IPv4 packet must also satisfy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions_v4: Vec<Condition>,
+    /// What an IPv6 packet must also satisfy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions_v6: Vec<Condition>,
+}
+
+impl HostPorts {
+    /// The mappings that lead to `target`.
+    pub fn mappings_to(&self, target: &PortTarget) -> impl Iterator<Item = &PortMapping> {
+        let family = IpFamily::of(target.address);
+        self.mappings.iter().filter(move |mapping| mapping.host_ip.is_none_or(|ip| IpFamily::of(ip) == family))
+    }
+
+    /// The link that must carry packets from 127.0.0.1, if any mapping is to answer there.
+    pub fn localnet_link(&self) -> Option<&str> {
+        let target = self.targets.iter().find(|target| target.address.is_ipv4())?;
+        let on_loopback = |mapping: &PortMapping| mapping.one_address().is_none_or(|ip| ip.is_loopback());
+        let is_needed = self.source_nat != SourceNat::None && self.mappings_to(target).any(on_loopback);
+        target.link.as_deref().filter(|_| is_needed)
+    }
+}
+
+/// One port of the node that leads to a port of a container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PortMapping {
+    /// The protocol.
+    pub protocol: Protocol,
+    /// The node's address. `0.0.0.0` or `::` is every address of that family, and `None` of both.
+    #[serde(rename = "hostIP", skip_serializing_if = "Option::is_none")]
+    pub host_ip: Option<IpAddr>,
+    /// The node's port.
+    pub host_port: u16,
+    /// The container's port.
+    pub container_port: u16,
+}
+
+impl PortMapping {
+    /// The address that the mapping is limited to, if it is to a single one.
+    pub fn one_address(&self) -> Option<IpAddr> {
+        self.host_ip.filter(|ip| !ip.is_unspecified())
+    }
+}
+
+/// An address to which host ports lead.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortTarget {
+    /// The container's address.
+    pub address: IpAddr,
+    /// The link through which the node reaches it, if it has a route.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<String>,
+}
+
+/// Which clients of a host port appear to the container as the node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum SourceNat {
+    /// None.
+    None,
+    /// Those whose replies would not otherwise come back through the node.
+    #[default]
+    Hairpin,
+    /// All.
+    All,
+}
+
+/// A requirement on packets to a host port.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Condition {
+    /// Whether the packet must fail the match instead.
+    pub negated: bool,
+    /// What is matched.
+    pub matches: Match,
+}
+
+/// What a [`Condition`] looks at.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Match {
+    /// The source is in this subnet.
+    Source(IpNet),
+    /// The destination is in this subnet.
+    Destination(IpNet),
+    /// The packet came through this link.
+    InputLink(String),
+    /// The packet came through a link whose name starts like this.
+    InputLinkPrefix(String),
+}
+
+/// A container's bandwidth limits. Directions are the container's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    /// The host end of the container's veth, whoever made it.
+    pub link: String,
+    /// The limit on what it receives.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ingress: Option<Limit>,
+    /// The limit on what it sends.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Limit>,
+}
+
+/// One direction's limit, as it was asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limit {
+    /// Bits per second.
+    pub rate: u64,
+    /// Bits.
+    pub burst: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_1_record_opens_whole() {
+        let stored: serde_json::Value = serde_json::from_str(include_str!("../fixtures/record-v1.json")).unwrap();
+        let record: Record = serde_json::from_value(stored.clone()).unwrap();
+        assert_eq!(serde_json::to_value(&record).unwrap(), stored);
+        assert_eq!(record.to_string(), "pod shop/web-0 (container c0ffee01c0ff)");
+    }
+}
