@@ -44,8 +44,9 @@ impl Folder {
         Entry::at(&self.path.join(name))
     }
 
-    pub fn kept(&self, name: &str) -> Result<Option<Entry>> {
-        Entry::at(&self.kept_path().join(name))
+    pub fn has_kept(&self, name: &str) -> Result<bool> {
+        let path = self.kept_path().join(name);
+        Ok(path.symlink_metadata().or_missing().doing("read", &path)?.is_some())
     }
 
     pub fn is_executable(&self, name: &str) -> bool {
@@ -82,7 +83,7 @@ impl Folder {
 
     pub fn remove(&self, name: &str) -> Result<()> {
         let path = self.path.join(name);
-        fs::remove_file(&path).doing("remove", &path)?;
+        fs::remove_file(&path).or_missing().doing("remove", &path)?;
         sync(&self.path)
     }
 
@@ -91,6 +92,13 @@ impl Folder {
         fs::rename(&self.hidden, self.path.join(DISCARDED)).doing("remove", &self.hidden)?;
         sync(&self.path)?;
         self.delete_discarded()
+    }
+
+    /// Removes what an installer that never wrote its ledger has left, which cannot include a kept entry.
+    pub fn tidy(self) {
+        let _ = fs::remove_file(self.hidden.join("new"));
+        let _ = fs::remove_dir(self.kept_path());
+        let _ = fs::remove_dir(&self.hidden);
     }
 
     fn kept_path(&self) -> PathBuf {

@@ -51,7 +51,7 @@ pub enum Action {
     Restored,
     /// We had added it, and it is free again.
     Removed,
-    /// Someone else has replaced ours.
+    /// What is there now is not ours.
     LeftAlone,
 }
 
@@ -104,20 +104,28 @@ pub fn install(path: &Path, source: &Path, names: &[&str]) -> Result<Vec<Change>
 /// Undoes every installation in the folder at `path`. If there has been none, there are no changes.
 pub fn roll_back(path: &Path) -> Result<Vec<Change>> {
     let folder = Folder::open(path)?;
-    let Some(ledger) = Ledger::read(&folder)? else { return Ok(Vec::new()) };
+    let Some(ledger) = Ledger::read(&folder)? else {
+        folder.tidy();
+        return Ok(Vec::new());
+    };
 
     // The program goes last, so that no link ever dangles.
     let mut names: Vec<_> = ledger.names().collect();
     names.sort_by_key(|&name| name == PROGRAM);
     let mut changes = Vec::new();
     for name in names {
-        let action = match (folder.entry(name), folder.kept(name)?) {
-            (Ok(found), kept) if found == kept => Action::Unchanged,
-            (Ok(Some(found)), _) if !ledger.is_ours(name, &found) => Action::LeftAlone,
-            (Err(Error::NotAProgram(_)), _) => Action::LeftAlone,
-            (Err(error), _) => return Err(error),
-            (Ok(_), Some(_)) => folder.restore(name).map(|()| Action::Restored)?,
-            (Ok(_), None) => folder.remove(name).map(|()| Action::Removed)?,
+        let is_foreign = match folder.entry(name) {
+            Err(Error::NotAProgram(_)) => true,
+            found => found?.is_some_and(|found| !ledger.is_ours(name, &found)),
+        };
+        let action = if is_foreign {
+            Action::LeftAlone
+        } else if folder.has_kept(name)? {
+            folder.restore(name)?;
+            Action::Restored
+        } else {
+            folder.remove(name)?;
+            Action::Removed
         };
         changes.push(Change { name: name.to_owned(), action });
     }

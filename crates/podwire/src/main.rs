@@ -1,3 +1,26 @@
-//! Entry point.
+//! The `podwire` command, which can also stand in for the plugins.
 
-fn main() {}
+mod commands;
+mod output;
+
+use std::env;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// The plugin that has the command's own name.
+const ALL_IN_ONE: &str = "podwire";
+
+fn main() -> ExitCode {
+    as_plugin().unwrap_or_else(|| commands::Podwire::parse().execute())
+}
+
+fn as_plugin() -> Option<ExitCode> {
+    let name = plugins::invoked_as();
+    if !matches!(name.as_str(), ALL_IN_ONE | install::PROGRAM) {
+        return plugins::serve(&name);
+    }
+    // A runtime passes no arguments, and a person no verb.
+    let is_call = env::args_os().len() <= 1 && env::var_os("CNI_COMMAND").is_some_and(|verb| !verb.is_empty());
+    if is_call { plugins::serve(ALL_IN_ONE) } else { None }
+}

@@ -1,0 +1,19 @@
+//! The `podwire` command, as a user runs it.
+
+#![cfg(test)]
+
+mod install;
+mod run;
+mod sandbox;
+mod signals;
+mod support;
+mod swap;
+mod trial;
+mod usage;
+
+use testkit::harness::{self, Need};
+
+fn main() -> std::process::ExitCode {
+    let groups = [usage::tests, install::tests, swap::tests, run::tests, signals::tests, sandbox::tests, trial::tests];
+    harness::run(&[Need::Root], groups.map(|tests| tests()))
+}
