@@ -10,6 +10,8 @@
 #![allow(unsafe_code, reason = "the system calls that no library wraps safely live in this crate")]
 
 mod conntrack;
+#[doc(hidden)]
+pub mod entry;
 mod error;
 mod family;
 mod mac;
@@ -36,4 +38,5 @@ pub use rtnl::address::{Address, AddressOptions};
 pub use rtnl::bridge::{PortFlags, VlanMembership};
 pub use rtnl::link::{Link, LinkChange, LinkId, LinkIpv6, LinkKind, NewLink, VethPeer};
 pub use rtnl::route::{NextHop, Route};
+pub use rtnl::settings::Ipv4Setting;
 pub use rtnl::tc::{Bucket, Shaping};

@@ -23,16 +23,6 @@ impl Sysctl {
         Self(format!("/proc/sys/net/{}/conf/{link}/{setting}", family.pick("ipv4", "ipv6")))
     }
 
-    /// Reads the setting.
-    pub fn get(&self) -> Result<i64> {
-        let read = || {
-            let mut text = [0; 32];
-            let length = io::read(fs::open(&self.0, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?, &mut text)?;
-            str::from_utf8(&text[..length]).ok().and_then(|text| text.trim().parse().ok()).ok_or(Errno::BADMSG)
-        };
-        read().doing(|| format!("read {self}"))
-    }
-
     /// Writes the setting.
     pub fn set(&self, value: i64) -> Result<()> {
         self.write(value).doing(|| format!("set {self} to {value}"))

@@ -8,8 +8,7 @@ use crate::call::expect;
 
 /// Turns forwarding on, unless it is on.
 pub fn enable(rtnl: &Rtnl, family: IpFamily) -> Result<()> {
-    let forwarding = Sysctl::forwarding(family);
-    if forwarding.get()? != 0 {
+    if rtnl.forwards(family)? {
         return Ok(());
     }
     if family == IpFamily::V6 {
@@ -18,13 +17,12 @@ pub fn enable(rtnl: &Rtnl, family: IpFamily) -> Result<()> {
             Sysctl::of_link(family, &uplink.id.name, "accept_ra").set_if_possible(2)?;
         }
     }
-    Ok(forwarding.set(1)?)
+    Ok(Sysctl::forwarding(family).set(1)?)
 }
 
 /// For CHECK.
-pub fn verify(family: IpFamily) -> Result<()> {
-    let forwarding = Sysctl::forwarding(family);
-    expect(forwarding.get()? != 0, || format!("{family} forwarding is off in {forwarding}"))
+pub fn verify(rtnl: &Rtnl, family: IpFamily) -> Result<()> {
+    expect(rtnl.forwards(family)?, || format!("{family} forwarding is off in {}", Sysctl::forwarding(family)))
 }
 
 /// Keeps pods from posing as the node's router on a link that faces them.

@@ -1,6 +1,6 @@
 //! Deciding what GC may remove.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
 use cni::AttachmentId;
 use store::{Entry, Feature, Key, Record, Result};
@@ -13,7 +13,7 @@ pub struct Collector<'a> {
     call: &'a Call<'a>,
     /// Without a list from the runtime, only what is provably gone is garbage.
     pub valid: Option<Vec<AttachmentId>>,
-    valid_keys: BTreeSet<Key>,
+    valid_keys: HashSet<Key>,
     failures: Vec<cni::Error>,
 }
 

@@ -26,7 +26,7 @@ pub fn verify(host: &Rtnl, pod: &Pod, veth: &Veth, result: &AddResult) -> Result
     veth::verify_routes(&pod.rtnl, &veth.pod.id, &pod_routes(result))?;
     veth::verify_addresses(host, &veth.host.id, gateways(result).map(|(_, gateway)| gateway.into()))?;
     veth::verify_routes(host, &veth.host.id, &host_routes(result))?;
-    gateways(result).try_for_each(|(_, gateway)| forwarding::verify(IpFamily::of(gateway)))
+    gateways(result).try_for_each(|(_, gateway)| forwarding::verify(host, IpFamily::of(gateway)))
 }
 
 fn host_routes(result: &AddResult) -> Vec<Route> {

@@ -68,7 +68,7 @@ pub enum Type {
 }
 
 /// A constant in a rule or an element.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Value {
     /// An IP address.
     Address(IpAddr),

@@ -11,6 +11,7 @@ use libc::{
 
 use super::Rtnl;
 use super::bridge::PortFlags;
+use super::settings::Ipv4Setting;
 use crate::error::{Attempt, Result};
 use crate::netlink::{Message, Payload, flag};
 use crate::{Mac, Namespace};
@@ -77,6 +78,8 @@ pub struct Link {
     pub filters_vlans: bool,
     /// Its IPv6 state; `None` if the kernel has none for it.
     pub ipv6: Option<LinkIpv6>,
+    /// Whether it carries packets from and to 127.0.0.0/8.
+    pub routes_localnet: bool,
     flags: u32,
     operational: bool,
 }
@@ -134,6 +137,7 @@ impl Link {
             filters_vlans: kind == "bridge"
                 && info.descend(&[IFLA_INFO_DATA, IFLA_BR_VLAN_FILTERING]).is_some_and(Payload::is_set),
             ipv6: attributes.descend(&[IFLA_AF_SPEC, libc::AF_INET6 as u16]).and_then(LinkIpv6::parse),
+            routes_localnet: Ipv4Setting::RouteLocalnet.is_on(attributes),
             flags: message.u32_at(8)?,
             operational: attributes.get(IFLA_OPERSTATE)?.u8_at(0)? == IF_OPER_UP,
             kind,

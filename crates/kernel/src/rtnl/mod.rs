@@ -4,6 +4,7 @@ pub mod address;
 pub mod bridge;
 pub mod link;
 pub mod route;
+pub mod settings;
 pub mod tc;
 
 use crate::error::{Attempt, Result};

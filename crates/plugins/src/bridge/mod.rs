@@ -136,7 +136,7 @@ impl Bridge {
             let router = self.vlan_gateway_name().map_or(Ok(bridge.clone()), |name| existing(&name))?;
             veth::verify_addresses(host, &router.id, wanted.iter().copied())?;
         }
-        wanted.iter().try_for_each(|net| forwarding::verify(IpFamily::of(net.addr())))?;
+        wanted.iter().try_for_each(|net| forwarding::verify(host, IpFamily::of(net.addr())))?;
         Ok(bridge)
     }
 

@@ -1,6 +1,6 @@
 //! The keys of `portmap`.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::num::NonZeroU16;
 
@@ -104,7 +104,7 @@ fn check_marking(keys: &Keys) -> Result<()> {
 
 /// Drops what repeats an earlier mapping, and refuses what contradicts one.
 fn mappings(listed: &[MappingKeys]) -> Result<Vec<PortMapping>> {
-    let (mut mappings, mut taken) = (Vec::new(), BTreeMap::new());
+    let (mut mappings, mut taken) = (Vec::new(), HashMap::new());
     for keys in listed {
         let mapping = PortMapping {
             protocol: keys.protocol.unwrap_or_default(),

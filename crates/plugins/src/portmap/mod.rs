@@ -4,11 +4,10 @@ mod conditions;
 mod config;
 
 use cni::{AddResult, Attachment};
-use kernel::sysctl::Sysctl;
-use kernel::{IpFamily, NextHop};
+use kernel::{IpFamily, Ipv4Setting, Link, NextHop};
 use store::{Entry, Feature, HostPorts, PortTarget, Record, Result};
 
-use crate::call::{Call, Verbs, expect};
+use crate::call::{Call, Verbs, mismatch};
 use crate::gc::Collector;
 use crate::reference::{self, Whose};
 pub use config::{Backend, has_mappings, parse};
@@ -35,8 +34,10 @@ impl Verbs for Portmap {
         record.ports.push(ports);
         entry.save(&record)?;
 
-        let published =
-            call.node.add_rules(&record, FEATURE).and_then(|()| record.ports.iter().try_for_each(open_localnet));
+        let published = call
+            .node
+            .add_rules(&record, FEATURE)
+            .and_then(|()| record.ports.iter().try_for_each(|ports| open_localnet(call, ports)));
         published.map(|()| result).inspect_err(|_| withdraw(call, entry, &record).unwrap_or_else(store::warn))
     }
 
@@ -95,24 +96,23 @@ pub fn aim(call: &Call<'_>, mut ports: HostPorts, result: &AddResult, attachment
 }
 
 /// Lets packets from 127.0.0.1 reach the pod, if a mapping needs that. Its guard must be in place already.
-pub fn open_localnet(ports: &HostPorts) -> Result<()> {
-    // Writing the setting flushes the kernel's route cache, even if nothing changes.
-    match route_localnet(ports) {
-        Some(setting) if setting.get()? == 0 => Ok(setting.set(1)?),
-        _ => Ok(()),
-    }
+pub fn open_localnet(call: &Call<'_>, ports: &HostPorts) -> Result<()> {
+    let Some(link) = closed_localnet(call, ports)? else { return Ok(()) };
+    Ok(call.node.rtnl()?.enable(&link.id, Ipv4Setting::RouteLocalnet)?)
 }
 
 /// For CHECK.
 pub fn verify(call: &Call<'_>, attachment: &Attachment, ports: HostPorts, result: &AddResult) -> Result<()> {
     let mut expected = call.new_record(attachment)?;
     let ports = aim(call, ports, result, attachment)?;
-    let localnet = route_localnet(&ports);
+    let closed = closed_localnet(call, &ports)?;
     expected.ports.push(ports);
     reference::verify_rules(call, &expected, Feature::HostPorts)?;
-    localnet.map_or(Ok(()), |setting| expect(setting.get()? != 0, || format!("{setting} is off")))
+    closed.map_or(Ok(()), |link| Err(mismatch(format!("route_localnet is off on link {}", link.id))))
 }
 
-fn route_localnet(ports: &HostPorts) -> Option<Sysctl> {
-    ports.localnet_link().map(|link| Sysctl::of_link(IpFamily::V4, link, "route_localnet"))
+/// The link that needs `route_localnet` and does not have it.
+fn closed_localnet(call: &Call<'_>, ports: &HostPorts) -> Result<Option<Link>> {
+    let Some(name) = ports.localnet_link() else { return Ok(None) };
+    Ok(call.node.rtnl()?.link(name)?.filter(|link| !link.routes_localnet))
 }

@@ -193,7 +193,7 @@ impl Job<'_> {
             self.entry.save(&self.record)?;
         }
         call.node.add_rules(&self.record, Feature::ALL)?;
-        self.record.ports.iter().try_for_each(portmap::open_localnet)?;
+        self.record.ports.iter().try_for_each(|ports| portmap::open_localnet(call, ports))?;
         if let Some(rates) = settings.rates {
             result.interfaces.extend(bandwidth::limit(call, attachment, rates, &veth.host)?);
         }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use cni::AddResult;
 use ipnet::IpNet;
 use kernel::sysctl::Sysctl;
-use kernel::{AddressOptions, IpFamily, Link, LinkChange, LinkId, Route, Rtnl};
+use kernel::{AddressOptions, IpFamily, Ipv4Setting, Link, LinkChange, LinkId, Route, Rtnl};
 use store::Result;
 
 use crate::call::expect;
@@ -27,6 +27,7 @@ impl Wiring<'_> {
     pub fn raise(&self, result: &AddResult, subnet_on_link: bool, routes: &[Route]) -> Result<()> {
         let (rtnl, link) = (&self.pod.rtnl, &self.veth.pod);
         if !result.ips.is_empty() {
+            rtnl.enable(&link.id, Ipv4Setting::ArpNotify)?;
             self.pod.inside(|| self.tune_pod_end(result.ips.iter().any(|ip| ip.address.addr().is_ipv6())))?;
         }
         // Addresses go on first, so that coming up announces them to neighbours who knew an earlier holder.
@@ -45,7 +46,6 @@ impl Wiring<'_> {
     fn tune_pod_end(&self, has_ipv6: bool) -> kernel::Result<()> {
         let link = &self.veth.pod;
         let ipv6 = |setting| Sysctl::of_link(IpFamily::V6, &link.id.name, setting);
-        Sysctl::of_link(IpFamily::V4, &link.id.name, "arp_notify").set_if_possible(1)?;
         ipv6("accept_dad").set_if_possible(self.detects_duplicates.into())?;
         if self.detects_duplicates {
             // A hairpin port reflects the pod's own probe, which only the enhanced procedure recognises.

@@ -1,6 +1,11 @@
 //! The lean program that runs for every pod: each of podwire's CNI plugins, chosen by the name it is started under.
 
+#![cfg_attr(not(test), no_main)]
+
 use std::process::ExitCode;
+
+#[cfg(not(test))]
+kernel::lean_main!(main);
 
 fn main() -> ExitCode {
     let name = plugins::invoked_as();

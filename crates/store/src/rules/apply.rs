@@ -3,6 +3,8 @@
 //! The usual ADD only creates elements, which the kernel refuses if a key exists, so it needs no lock. Whatever
 //! looks at an element's owner and then acts on it holds the store's rules lock.
 
+use std::collections::HashSet;
+
 use cni::Code;
 use kernel::nft::{Chain, Element, StoredRule, Table, Transaction};
 
@@ -79,8 +81,8 @@ impl Node {
                         }
                     }
                     // A set that grows while it is listed can show an element twice.
-                    elements.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-                    elements.dedup();
+                    let mut seen = HashSet::new();
+                    elements.retain(|element| seen.insert(element.key.clone()));
                     found.push(Elements { table, set: set.name, elements });
                 }
             }

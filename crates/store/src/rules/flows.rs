@@ -3,7 +3,7 @@
 //! A flow keeps the translation of its first packet for as long as it lives, and a steady UDP sender keeps it alive
 //! for ever. TCP and SCTP clients reconnect by themselves.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use kernel::nft::Element;
 use kernel::{Flow, IpFamily, NextHop, Protocol};
@@ -33,7 +33,7 @@ impl Node {
         is_stale: impl Fn(&Flow, &Translation) -> Result<bool>,
     ) {
         let ports = elements.filter_map(Translation::of).filter(|port| port.protocol == Protocol::Udp);
-        let ports: BTreeMap<_, _> =
+        let ports: HashMap<_, _> =
             ports.map(|port| ((IpFamily::of(port.to.ip()), port.host_ip, port.host_port), port)).collect();
         let port_of = |flow: &Flow| {
             let (address, number) = (flow.destination.ip(), flow.destination.port());

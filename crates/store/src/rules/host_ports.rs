@@ -3,6 +3,7 @@
 //! No packet mark is used. A translated flow is masqueraded exactly when the pod's reply would otherwise not come
 //! back through the node, and that can be told from the packet itself as it leaves.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
@@ -143,8 +144,8 @@ impl<'a> SourceNatPart<'a> {
     ) {
         let targets = self.all.iter().filter_map(|ports| Some((ports, routes(ports, family).next()?.1)));
         let mut keys: Vec<_> = targets.flat_map(|(ports, target)| keys_of(ports, target)).collect();
-        keys.sort_unstable();
-        keys.dedup();
+        let mut seen = HashSet::new();
+        keys.retain(|key| seen.insert(key.clone()));
         let elements = keys.into_iter().map(|key| element(self.owner, key, Mapped::Nothing));
         self.sets.push((plain_set(name, fields), elements.collect()));
     }

@@ -1,0 +1,57 @@
+//! The network settings that netlink can reach.
+//!
+//! Prefer these to [`crate::sysctl`]: a look-up under `/proc/sys/net` walks past an entry for every namespace on the
+//! node, so it gets slower with each pod.
+
+use libc::{IFLA_AF_SPEC, RTM_GETNETCONF, RTM_NEWLINK};
+
+use super::Rtnl;
+use super::link::{LinkId, about_link};
+use crate::IpFamily;
+use crate::error::{Attempt, Result};
+use crate::netlink::{Message, Payload};
+
+const INET: u16 = libc::AF_INET as u16;
+const IFLA_INET_CONF: u16 = 1;
+const NETCONFMSG_BYTES: usize = 4;
+const NETCONFA_IFINDEX: u16 = 1;
+const NETCONFA_FORWARDING: u16 = 2;
+const NETCONFA_IFINDEX_ALL: u32 = u32::MAX;
+
+/// A switch among a link's IPv4 settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ipv4Setting {
+    /// `arp_notify`: announce the link's addresses when it comes up or its MAC changes.
+    ArpNotify = 22,
+    /// `route_localnet`: carry packets from and to 127.0.0.0/8.
+    RouteLocalnet = 26,
+}
+
+impl Ipv4Setting {
+    /// Replies hold the settings as an array, whose first has the number 1.
+    pub(super) fn is_on(self, link: Payload<'_>) -> bool {
+        let settings = link.descend(&[IFLA_AF_SPEC, INET, IFLA_INET_CONF]).unwrap_or_default();
+        settings.u32_at(4 * (self as usize - 1)).is_some_and(|value| value != 0)
+    }
+}
+
+impl Rtnl {
+    /// Turns one of a link's IPv4 settings on.
+    pub fn enable(&self, link: &LinkId, setting: Ipv4Setting) -> Result<()> {
+        let mut request = about_link(RTM_NEWLINK, link.index);
+        request.nest(IFLA_AF_SPEC, |families| {
+            families.nest(INET, |ipv4| {
+                ipv4.nest(IFLA_INET_CONF, |settings| _ = settings.u32(setting as u16, 1));
+            });
+        });
+        self.0.execute(request).doing(|| format!("turn on {setting:?} for link {link}"))
+    }
+
+    /// Whether the namespace routes packets of this family between its links.
+    pub fn forwards(&self, family: IpFamily) -> Result<bool> {
+        let mut request = Message::new(RTM_GETNETCONF, 0, &[family.number()]);
+        request.u32(NETCONFA_IFINDEX, NETCONFA_IFINDEX_ALL);
+        let parse = |message: Payload<'_>| Some(message.after(NETCONFMSG_BYTES).get(NETCONFA_FORWARDING)?.u32()? != 0);
+        self.0.get(request, parse).doing(|| format!("find out whether {family} is forwarded"))
+    }
+}
