@@ -4,6 +4,7 @@
 //! so a test cannot touch the machine's network, and whatever it started ends with it.
 //!
 //! ```no_run
+//! # use podwire_testkit as testkit;
 //! use testkit::harness::{self, Need};
 //!
 //! fn pods_reach_each_other() {}

@@ -1,0 +1,61 @@
+//! Runs the real plugin binary against the real kernel, in throwaway namespaces, and sends packets.
+
+mod all_in_one;
+mod bad_input;
+mod bandwidth;
+mod bridge;
+mod check;
+mod differential;
+mod failed_add;
+mod gc;
+mod host_local;
+mod interop;
+mod ipv6;
+mod leases;
+mod loopback;
+mod masquerade;
+mod portmap;
+mod protocol;
+mod ptp;
+mod ruleset;
+mod runtimes;
+mod status;
+mod stock_kernel;
+mod support;
+mod takeover;
+mod teardown;
+
+use std::process::ExitCode;
+
+use testkit::harness::{self, Need};
+
+fn main() -> ExitCode {
+    harness::run(
+        &[Need::Root, Need::Program("ip"), Need::Program("tc"), Need::Program("nft")],
+        [
+            all_in_one::tests(),
+            bad_input::tests(),
+            bandwidth::tests(),
+            bridge::tests(),
+            check::tests(),
+            differential::tests(),
+            failed_add::tests(),
+            gc::tests(),
+            host_local::tests(),
+            interop::tests(),
+            ipv6::tests(),
+            leases::tests(),
+            loopback::tests(),
+            masquerade::tests(),
+            portmap::tests(),
+            protocol::tests(),
+            ptp::tests(),
+            ruleset::tests(),
+            runtimes::tests(),
+            status::tests(),
+            stock_kernel::tests(),
+            takeover::tests(),
+            teardown::tests(),
+        ],
+    )
+}

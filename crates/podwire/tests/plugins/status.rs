@@ -1,0 +1,42 @@
+//! STATUS.
+
+use serde_json::{Value, json};
+use testkit::Host;
+use testkit::harness::Test;
+
+use crate::support::*;
+
+pub fn tests() -> Vec<Test> {
+    testkit::tests![
+        every_plugin_is_ready_on_a_fresh_node,
+        a_full_range_is_not_ready_until_an_address_can_be_had,
+        a_missing_ipam_plugin_is_not_ready,
+    ]
+}
+
+fn every_plugin_is_ready_on_a_fresh_node() {
+    let host = host();
+    let plugins = Host::PLUGINS.map(|name| ptp(json!({"type": name})));
+    assert_eq!(host.network(list(plugins)).status().succeeds(), Value::Null);
+    host.assert_clean();
+    assert!(!host.has_link("cni0"));
+}
+
+fn a_full_range_is_not_ready_until_an_address_can_be_had() {
+    let keys = || json!({"ipam": ipam(&[V6_SUBNET, TINY_SUBNET])});
+    for_each_list([chained(bridge(keys())), merged(ptp(keys()))], |host, network| {
+        let pod = network.start("a");
+        network.status().fails(code::NOT_READY, &["10.80.0."]);
+        network.del(&pod).succeeds();
+        network.status().succeeds();
+
+        // No ADD would come to reclaim the address if a vanished pod kept the node from being ready.
+        host.destroy(&network.start("b"));
+        network.status().succeeds();
+    });
+}
+
+fn a_missing_ipam_plugin_is_not_ready() {
+    let host = host();
+    host.network(list([bridge(json!({"ipam": {"type": "absent"}}))])).status().fails(code::NOT_READY, &["absent"]);
+}
