@@ -1,6 +1,6 @@
 //! Network namespaces.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{self, Mode, OFlags};
@@ -8,6 +8,8 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space,
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Attempt, Result};
+
+const SIOCGSKNS: libc::Ioctl = 0x894c;
 
 /// A handle that keeps a network namespace alive.
 #[derive(Debug)]
@@ -34,6 +36,16 @@ impl Namespace {
     pub fn current() -> Result<Self> {
         let file = fs::open("/proc/thread-self/ns/net", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
         file.map(Self).doing(|| "open this thread's network namespace in /proc".into())
+    }
+
+    /// The namespace in which a socket was opened.
+    pub(crate) fn of_socket(socket: BorrowedFd<'_>) -> Result<Self> {
+        // SAFETY: this request takes no argument, and what it returns is a new descriptor that nobody else owns.
+        match unsafe { libc::ioctl(socket.as_raw_fd(), SIOCGSKNS) } {
+            -1 => Err(crate::error::last_errno()).doing(|| "open the node's network namespace".into()),
+            // SAFETY: as above.
+            file => Ok(Self(unsafe { OwnedFd::from_raw_fd(file) })),
+        }
     }
 
     /// Makes a namespace with nothing in it but `lo`, which is down.
@@ -77,7 +89,7 @@ impl AsFd for Namespace {
 
 fn namespace_type(namespace: BorrowedFd<'_>) -> libc::c_int {
     // SAFETY: on a namespace file this request takes no argument and writes nothing.
-    unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&namespace), libc::NS_GET_NSTYPE) }
+    unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_NSTYPE) }
 }
 
 struct ReturnTo<'a>(&'a Namespace);

@@ -11,7 +11,7 @@ use store::{Key, Limit, Limits, Result};
 use crate::call::{Call, Verbs, expect, invalid, mismatch};
 use crate::gc::Collector;
 use crate::pod::Pod;
-use crate::reference;
+use crate::{forwarding, reference};
 
 /// The largest burst, in bits: the kernel counts it in 32 bits of bytes.
 const MAX_BURST: u64 = 8 * u32::MAX as u64;
@@ -174,13 +174,15 @@ pub fn limit(call: &Call<'_>, attachment: &Attachment, rates: Rates, host_end: &
     }
     let Some(limit) = rates.egress else { return Ok(None) };
     let name = Key::ifb(call.network(), &attachment.id);
-    let settings = LinkChange { mac: Some(Mac::random()?), mtu: Some(host_end.mtu), ..LinkChange::UP };
+    let settings = LinkChange { mac: Some(Mac::random()?), mtu: Some(host_end.mtu), ..LinkChange::default() };
     let ifb = match host.create_link(&NewLink { name: &name, kind: LinkKind::Ifb, settings }) {
         // An earlier pod with this id left it, having had no DEL.
         Err(error) if error.already_exists() => host.link(&name)?.filter(|link| link.kind == "ifb").ok_or(error)?,
         created => created?,
     };
+    forwarding::mute_ipv6(&ifb)?;
     host.set_bucket(&ifb.id, bucket(limit, host_end.mtu))?;
+    host.change_link(&ifb.id, LinkChange::UP)?;
     host.redirect_ingress(&host_end.id, &ifb.id)?;
     Ok(Some(call.interface(&ifb, None)))
 }
@@ -208,7 +210,7 @@ pub fn verify(call: &Call<'_>, attachment: &Attachment, rates: Rates, host_end: 
 }
 
 fn host_end(call: &Call<'_>, attachment: &Attachment, result: &AddResult) -> Result<Option<Link>> {
-    let veth = Pod::open(attachment)?.veth(&attachment.id.ifname, call.node.rtnl()?)?;
+    let veth = Pod::open(call, attachment)?.veth(&attachment.id.ifname, call.node.rtnl()?)?;
     let is_listed = |link: &Link| result.interfaces.iter().any(|it| it.sandbox.is_none() && it.name == link.id.name);
     Ok(veth.map(|veth| veth.host).filter(is_listed))
 }

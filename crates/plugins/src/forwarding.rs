@@ -34,6 +34,16 @@ pub fn ignore_advertisements(link: &Link) -> Result<()> {
     Ok(())
 }
 
+/// Turns IPv6 off on a new link over which the node itself speaks none, such as a bridge port.
+///
+/// Each link with IPv6 adds three routes to the node, and the kernel walks all of those whenever any link changes.
+pub fn mute_ipv6(link: &Link) -> Result<()> {
+    if link.ipv6.is_some_and(|ipv6| !ipv6.disabled) {
+        Sysctl::of_link(IpFamily::V6, &link.id.name, "disable_ipv6").set_if_possible(1)?;
+    }
+    Ok(())
+}
+
 /// Whether a link accepts router advertisements today and is an uplink, or may be one that has yet to hear its router.
 fn relies_on_advertisements(link: &Link) -> bool {
     let faces_containers = link.kind == "bridge" || link.port.is_some() || link.id.name.starts_with("veth");

@@ -12,7 +12,7 @@ pub struct Loopback;
 impl Verbs for Loopback {
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let prev_result = call.config.prev_result()?;
-        let pod = Pod::open(attachment)?;
+        let pod = Pod::open(call, attachment)?;
         let lo = pod.rtnl.existing_link("lo")?;
         bring_up(&pod)?;
         let addresses = pod.rtnl.addresses(&lo.id, None)?;
@@ -31,13 +31,13 @@ impl Verbs for Loopback {
         }))
     }
 
-    fn del(&self, _: &Call<'_>, attachment: &Attachment) -> Result<()> {
-        let Some(pod) = Pod::open_if_present(attachment)? else { return Ok(()) };
+    fn del(&self, call: &Call<'_>, attachment: &Attachment) -> Result<()> {
+        let Some(pod) = Pod::open_if_present(call, attachment)? else { return Ok(()) };
         Ok(pod.rtnl.change_link(&LinkId::loopback(), LinkChange::DOWN)?)
     }
 
-    fn check(&self, _: &Call<'_>, attachment: &Attachment) -> Result<()> {
-        verify(&Pod::open(attachment)?)
+    fn check(&self, call: &Call<'_>, attachment: &Attachment) -> Result<()> {
+        verify(&Pod::open(call, attachment)?)
     }
 
     /// All that this plugin changes ends with the pod.

@@ -4,6 +4,8 @@ use cni::{Attachment, Code};
 use kernel::{Link, Namespace, Rtnl};
 use store::{Error, Result};
 
+use crate::call::Call;
+
 /// A pod's network namespace, and a socket in it.
 pub struct Pod {
     pub namespace: Namespace,
@@ -12,7 +14,7 @@ pub struct Pod {
 }
 
 impl Pod {
-    pub fn open(attachment: &Attachment) -> Result<Self> {
+    pub fn open(call: &Call<'_>, attachment: &Attachment) -> Result<Self> {
         let refusal = |problem| {
             let cure = "pass the network namespace of a running container";
             Error::new(Code::INVALID_NETNS, format!("CNI_NETNS {:?} {problem}; {cure}", attachment.netns))
@@ -22,7 +24,7 @@ impl Pod {
             Err(error) if error.is_not_found() => return Err(refusal("does not exist".into())),
             Err(error) => return Err(refusal(format!("is unusable: {error}"))),
         };
-        let host = Namespace::current()?;
+        let host = call.node.rtnl()?.namespace()?;
         if namespace.id()? == host.id()? && !attachment.netns_override {
             return Err(refusal("is the plugin's own namespace, which needs CNI_NETNS_OVERRIDE=1".into()));
         }
@@ -30,8 +32,8 @@ impl Pod {
     }
 
     /// For DEL: `None` if there is no pod to enter, in which case there is nothing in it to undo.
-    pub fn open_if_present(attachment: &Attachment) -> Result<Option<Self>> {
-        match Self::open(attachment) {
+    pub fn open_if_present(call: &Call<'_>, attachment: &Attachment) -> Result<Option<Self>> {
+        match Self::open(call, attachment) {
             Err(Error::Coded(error)) if error.code == Code::INVALID_NETNS => Ok(None),
             other => other.map(Some),
         }

@@ -12,6 +12,7 @@ use crate::{forwarding, settle};
 /// Gives both ends of a new veth their addresses and routes.
 pub fn connect(wiring: &Wiring<'_>, result: &AddResult) -> Result<()> {
     let (host, link) = (wiring.host, &wiring.veth.host);
+    if veth::has_ipv6(result) { forwarding::ignore_advertisements(link) } else { forwarding::mute_ipv6(link) }?;
     for (_, gateway) in gateways(result) {
         wiring.prepare_router(link, gateway)?;
         host.add_address(&link.id, gateway.into(), AddressOptions::default())?;
@@ -30,7 +31,7 @@ pub fn verify(host: &Rtnl, pod: &Pod, veth: &Veth, result: &AddResult) -> Result
 }
 
 fn host_routes(result: &AddResult) -> Vec<Route> {
-    result.ips.iter().map(|ip| Route::new(ip.address.addr().into(), None)).collect()
+    result.ips.iter().map(|ip| Route::to_peer(ip.address.addr())).collect()
 }
 
 /// Only the gateway is on the pod's link. Even its own subnet lies beyond that.

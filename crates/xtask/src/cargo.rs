@@ -54,9 +54,16 @@ pub fn command(verb: &str) -> Command {
     command
 }
 
-/// Runs a command that builds, and lists the programs among its results.
+/// A Cargo command for [`build`].
+pub fn building(verb: &str) -> Command {
+    let mut command = command(verb);
+    command.arg("--message-format=json-render-diagnostics");
+    command
+}
+
+/// Runs a command from [`building`], and lists the programs among its results.
 pub fn build(command: &mut Command) -> Result<Vec<Artifact>> {
-    let messages = shell::read(command.arg("--message-format=json-render-diagnostics"))?;
+    let messages = shell::read(command)?;
     // Messages about libraries and build scripts have no executable, and so do not parse.
     Ok(messages.lines().filter_map(|message| serde_json::from_str(message).ok()).collect())
 }

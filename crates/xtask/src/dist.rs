@@ -17,19 +17,20 @@ pub fn build() -> Result<PathBuf> {
     fs::create_dir_all(&dir)?;
     // Cargo unifies features within one build. A build of its own spares the plugin those that only the
     // dependencies of the big binary turn on.
-    let size = build_binary("podwire-cni", &["--no-default-features"], &dir)?;
+    let layout = format!("link-arg=-T{}", shell::repository("crates/xtask/cold.ld").display());
+    let size = build_binary("podwire-cni", &["--no-default-features", "--", "-C", &layout], &dir)?;
     ensure!(size <= PLUGIN_SIZE_LIMIT, "podwire-cni has {size} bytes, and may have {PLUGIN_SIZE_LIMIT}");
     build_binary("podwire", &[], &dir)?;
     Ok(dir)
 }
 
 /// Puts one binary in `dir`, and returns its size.
-fn build_binary(name: &str, features: &[&str], dir: &Path) -> Result<u64> {
+fn build_binary(name: &str, args: &[&str], dir: &Path) -> Result<u64> {
     // Without an explicit target, `crt-static` would also apply to procedural macros, which cannot be static.
     let target = shell::read(Command::new("rustc").args(["--print", "host-tuple"]))?;
     let flags = format!("{} -C target-feature=+crt-static", env::var("RUSTFLAGS").unwrap_or_default());
-    let mut command = cargo::command("build");
-    command.args(["--release", "--package", "podwire", "--bin", name, "--target", &target]).args(features);
+    let mut command = cargo::building("rustc");
+    command.args(["--release", "--package", "podwire", "--bin", name, "--target", &target]).args(args);
     let built = cargo::build(command.env("RUSTFLAGS", flags))?.pop().context("Cargo built no program")?.executable;
     ensure!(is_static_pie(&fs::read(&built)?), "{} is not a static position-independent executable", built.display());
 

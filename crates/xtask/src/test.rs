@@ -79,7 +79,7 @@ pub fn run(args: &Args) -> Result<()> {
         tiers => tiers,
     };
     let variables = prepare(tiers)?;
-    let mut binaries = cargo::build(cargo::command("test").args(["--workspace", "--no-run"]))?;
+    let mut binaries = cargo::build(cargo::building("test").args(["--workspace", "--no-run"]))?;
     binaries.retain(|binary| binary.profile.test);
     binaries.sort_by_cached_key(label);
 

@@ -5,7 +5,7 @@ mod parse;
 
 use std::cell::{Cell, RefCell};
 use std::ops::ControlFlow;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
@@ -34,6 +34,12 @@ pub(crate) struct Socket {
 pub(crate) struct BatchRefusal {
     pub position: Option<usize>,
     pub refusal: Refusal,
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
 }
 
 impl Socket {

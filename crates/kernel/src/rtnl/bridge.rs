@@ -2,10 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use libc::{IFLA_AF_SPEC, IFLA_INFO_SLAVE_DATA, IFLA_LINKINFO, RTM_DELLINK, RTM_NEWLINK, RTM_SETLINK};
+use libc::{IFLA_AF_SPEC, IFLA_PROTINFO, RTM_DELLINK, RTM_SETLINK};
 
 use super::Rtnl;
-use super::link::{LinkId, about_link, ifinfomsg};
+use super::link::{LinkId, ifinfomsg};
 use crate::error::{Attempt, Result};
 use crate::netlink::{Message, Payload};
 
@@ -45,11 +45,9 @@ pub enum VlanMembership {
 impl Rtnl {
     /// Sets a bridge port's flags.
     pub fn set_port_flags(&self, port: &LinkId, flags: PortFlags) -> Result<()> {
-        let mut request = about_link(RTM_NEWLINK, port.index);
-        request.nest(IFLA_LINKINFO, |info| {
-            info.nest(IFLA_INFO_SLAVE_DATA, |data| {
-                data.u8(IFLA_BRPORT_MODE, flags.hairpin.into()).u8(IFLA_BRPORT_ISOLATED, flags.isolated.into());
-            });
+        let mut request = about_port(RTM_SETLINK, port);
+        request.nest(IFLA_PROTINFO, |data| {
+            data.u8(IFLA_BRPORT_MODE, flags.hairpin.into()).u8(IFLA_BRPORT_ISOLATED, flags.isolated.into());
         });
         self.0.execute(request).doing(|| format!("set the flags of bridge port {port}"))
     }
@@ -72,9 +70,14 @@ impl Rtnl {
     }
 }
 
+/// A request to the bridge itself. A general one would have every subsystem look at the link again.
+fn about_port(kind: u16, port: &LinkId) -> Message {
+    Message::new(kind, 0, &ifinfomsg(libc::AF_BRIDGE as u8, port.index, 0, 0))
+}
+
 fn vlan_request(kind: u16, port: &LinkId, vlans: &RangeInclusive<u16>, flags: u16) -> Message {
     let info = |flags: u16, vlan: u16| [flags.to_ne_bytes(), vlan.to_ne_bytes()].concat();
-    let mut request = Message::new(kind, 0, &ifinfomsg(libc::AF_BRIDGE as u8, port.index, 0, 0));
+    let mut request = about_port(kind, port);
     request.nest(IFLA_AF_SPEC, |list| {
         if vlans.start() == vlans.end() {
             list.bytes(IFLA_BRIDGE_VLAN_INFO, &info(flags, *vlans.start()));

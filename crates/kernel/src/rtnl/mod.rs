@@ -3,10 +3,14 @@
 pub mod address;
 pub mod bridge;
 pub mod link;
+pub mod neighbour;
 pub mod route;
 pub mod settings;
 pub mod tc;
 
+use std::os::fd::AsFd;
+
+use crate::Namespace;
 use crate::error::{Attempt, Result};
 use crate::netlink::Socket;
 
@@ -20,5 +24,10 @@ impl Rtnl {
         // Strict checking is what makes the kernel filter a dump, instead of sending every link's objects.
         let socket = Socket::open(None).and_then(|socket| socket.enable(libc::NETLINK_GET_STRICT_CHK).map(|()| socket));
         socket.map(Self).doing(|| "open a routing socket".into())
+    }
+
+    /// The namespace that this is connected to. Unlike [`Namespace::current`], it needs no look-up in `/proc`.
+    pub fn namespace(&self) -> Result<Namespace> {
+        Namespace::of_socket(self.0.as_fd())
     }
 }

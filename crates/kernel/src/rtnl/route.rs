@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use libc::{
-    RT_SCOPE_LINK, RT_SCOPE_UNIVERSE, RT_TABLE_MAIN, RTA_DST, RTA_GATEWAY, RTA_MULTIPATH, RTA_OIF, RTA_PREFSRC,
-    RTA_PRIORITY, RTA_TABLE, RTM_GETROUTE, RTM_NEWROUTE, RTN_LOCAL, RTN_UNICAST, RTPROT_BOOT,
+    RT_SCOPE_HOST, RT_SCOPE_LINK, RT_SCOPE_UNIVERSE, RT_TABLE_MAIN, RTA_DST, RTA_GATEWAY, RTA_MULTIPATH, RTA_OIF,
+    RTA_PREFSRC, RTA_PRIORITY, RTA_TABLE, RTM_GETROUTE, RTM_NEWROUTE, RTN_LOCAL, RTN_UNICAST, RTPROT_BOOT,
 };
 use rustix::io::Errno;
 
@@ -50,6 +50,11 @@ impl Route {
     /// A route that makes `destination` usable as the gateway of others.
     pub fn on_link(destination: IpNet) -> Self {
         Self { scope: RT_SCOPE_LINK, ..Self::new(destination, None) }
+    }
+
+    /// A route to the one address at the other end of a link.
+    pub fn to_peer(address: IpAddr) -> Self {
+        Self { scope: RT_SCOPE_HOST, ..Self::new(address.into(), None) }
     }
 
     /// One route for each next hop of the message that goes through `link`.

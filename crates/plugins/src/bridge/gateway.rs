@@ -70,7 +70,7 @@ pub fn ensure_vlan_link(host: &Rtnl, bridge: &Link, name: &str, vlans: &Vlans) -
         _ => {}
     }
     if let Some(port) = host.link(&port)? {
-        forwarding::ignore_advertisements(&port)?;
+        forwarding::mute_ipv6(&port)?;
         join_vlans(host, &port.id, &Vlans { tagged: Vec::new(), ..vlans.clone() })?;
     }
     let link = host.existing_link(name)?;

@@ -78,11 +78,12 @@ impl Bridge {
     }
 
     /// Sets up a new port while the pod's end is still down, so that no frame passes unchecked.
-    pub fn configure_port(&self, host: &Rtnl, port: &LinkId) -> Result<()> {
+    pub fn configure_port(&self, host: &Rtnl, port: &Link) -> Result<()> {
+        forwarding::mute_ipv6(port)?;
         if self.port != PortFlags::default() {
-            host.set_port_flags(port, self.port)?;
+            host.set_port_flags(&port.id, self.port)?;
         }
-        join_vlans(host, port, &self.vlans)
+        join_vlans(host, &port.id, &self.vlans)
     }
 
     /// Gives the bridge its gateway addresses and the pod its own. `siblings` are the gateways of all the
@@ -102,6 +103,7 @@ impl Bridge {
         };
         let router = vlan_gateway.as_ref().unwrap_or(bridge);
         let is_new = gateway::ensure_addresses(wiring, router, &wanted, siblings, self.forces_address)?;
+        let needs_announcing = self.may_be_remembered(host, &router.id, result)?;
         if !self.leaves_pod_down {
             wiring.raise(result, true, &veth::routes(result).collect::<Vec<_>>())?;
         }
@@ -115,7 +117,22 @@ impl Bridge {
                 settle::ipv6(host, &router.id, wanted.iter().map(IpNet::addr))?;
             }
         }
+        if needs_announcing {
+            settle::ipv6(&wiring.pod.rtnl, &wiring.veth.pod.id, result.ips.iter().map(|ip| ip.address.addr()))?;
+            wiring.announce()?;
+        }
         Ok(Connected { bridge: bridge.clone(), vlan_gateway })
+    }
+
+    /// Whether neighbours may know one of the addresses by an earlier holder's MAC. An announcement costs every pod
+    /// on the bridge some work, so a node that is the gateway goes by its own memory.
+    fn may_be_remembered(&self, host: &Rtnl, router: &LinkId, result: &AddResult) -> Result<bool> {
+        for ip in &result.ips {
+            if !self.is_gateway || host.remembers_neighbour(router, ip.address.addr())? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// For CHECK. Returns the bridge.

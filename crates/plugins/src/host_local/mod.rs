@@ -104,7 +104,8 @@ pub fn free_unlisted(call: &Call<'_>, valid: Option<&[AttachmentId]>) -> Result<
     for (address, holder) in leases.rescan()? {
         let is_in_flight =
             || holder.id().map_or(Ok(false), |id| call.node.store.is_busy(&Key::new(call.network(), &id)));
-        if valid.is_some_and(|valid| !valid.iter().any(|id| holder.may_be(id))) && !is_in_flight()? {
+        let is_unlisted = valid.is_some_and(|valid| !valid.iter().any(|id| holder.may_be(id)));
+        if holder.is_known() && is_unlisted && !is_in_flight()? {
             leases.remove(address)?;
             freed.extend(holder.id());
         }

@@ -74,6 +74,11 @@ impl Verbs for Portmap {
     }
 }
 
+/// Whether the config lets the runtime pass host ports.
+pub fn is_offered(call: &Call<'_>) -> bool {
+    call.peek(&["capabilities", "portMappings"]).is_some_and(|on| on == true)
+}
+
 fn withdraw(call: &Call<'_>, entry: Entry, record: &Record) -> Result<()> {
     call.node.remove_rules(record, FEATURE)?;
     entry.release(|record| record.ports.clear());

@@ -36,7 +36,7 @@ pub fn veth(call: &Call<'_>, attachment: &Attachment, may_hold_address: bool) ->
             }
         }
     }
-    let Some(pod) = Pod::open_if_present(attachment)?.filter(|_| may_hold_address) else { return Ok(None) };
+    let Some(pod) = Pod::open_if_present(call, attachment)?.filter(|_| may_hold_address) else { return Ok(None) };
     let Some(veth) = pod.veth(&attachment.id.ifname, host)? else { return Ok(None) };
     let bridge = call.peek(&["bridge"]).and_then(|name| name.as_str()).unwrap_or("cni0");
     let master = veth.host.master.map_or(Ok(None), |index| host.link_at(index))?;

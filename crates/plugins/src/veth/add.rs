@@ -9,14 +9,14 @@ use super::config::{Settings, Topology};
 use crate::call::{Call, conflict, invalid};
 use crate::ipam::{self, Ipam};
 use crate::pod::{Pod, Veth};
-use crate::{bandwidth, forwarding, host_local, loopback, portmap, ptp, settle};
+use crate::{bandwidth, host_local, loopback, portmap, ptp, settle};
 
 /// The smallest MTU on which the kernel runs IPv6.
 const IPV6_MIN_MTU: u32 = 1280;
 
 pub fn add(call: &Call<'_>, attachment: &Attachment, settings: &Settings) -> Result<AddResult> {
     let ipam = Ipam::find(call)?;
-    let pod = Pod::open(attachment)?;
+    let pod = Pod::open(call, attachment)?;
     let mut record = call.new_record(attachment)?;
     let mut entry = call.node.store.lock(&record.key())?;
     make_room(call, attachment, &ipam, &pod, &mut entry)?;
@@ -79,13 +79,16 @@ impl Job<'_> {
 
         // Our own IPAM goes first, so that a full range costs no link. Another may need the link, as `dhcp` does.
         let (leased, sibling_gateways) = self.lease()?.unzip();
+        if settings.raises_loopback {
+            loopback::bring_up(&self.pod)?;
+        }
         let bridge = match &settings.topology {
             Topology::Bridge(bridge) => Some((bridge, bridge.ensure(host, settings.mtu)?)),
             Topology::Routed => None,
         };
         let veth = self.create_veth(bridge.as_ref().map(|(_, link)| link.id.index))?;
         if let Some((bridge, _)) = &bridge {
-            bridge.configure_port(host, &veth.host.id)?;
+            bridge.configure_port(host, &veth.host)?;
         }
         let mut result = leased.map_or_else(|| self.assign(), Ok)?;
         self.complete(&mut result, &veth)?;
@@ -141,7 +144,6 @@ impl Job<'_> {
             kind: LinkKind::Veth(VethPeer { name, mac: self.mac, namespace }),
             settings: LinkChange { mac: Some(Mac::random()?), mtu: self.settings.mtu, master, ..LinkChange::UP },
         })?;
-        forwarding::ignore_advertisements(&host)?;
         Ok(Veth { host, pod: self.pod.rtnl.existing_link(name)? })
     }
 
@@ -180,12 +182,9 @@ impl Job<'_> {
         Ok(())
     }
 
-    /// Everything beyond a working interface: loopback, limits, and all the pod's rules in one transaction.
+    /// Everything beyond a working interface: limits, and all the pod's rules in one transaction.
     fn add_services(&mut self, result: &mut AddResult, veth: &Veth) -> Result<()> {
         let Self { call, attachment, settings, .. } = *self;
-        if settings.raises_loopback {
-            loopback::bring_up(&self.pod)?;
-        }
         let ports = settings.ports.clone().map(|ports| portmap::aim(call, ports, result, attachment)).transpose()?;
         self.record.ports.extend(ports);
         self.record.limits = settings.rates.map(|rates| rates.on(&veth.host));

@@ -15,7 +15,7 @@ pub fn check(call: &Call<'_>, attachment: &Attachment, settings: &Settings) -> R
     let (ifname, host) = (&attachment.id.ifname, call.node.rtnl()?);
     let mut result = call.prev_result()?;
     result.ips = result.ips_on(ifname).cloned().collect();
-    let pod = Pod::open(attachment)?;
+    let pod = Pod::open(call, attachment)?;
 
     let veth = pod.veth(ifname, host)?.ok_or_else(|| mismatch(format!("the pod has no veth {ifname} to this node")))?;
     verify_link(&result, &veth.host, false, true)?;

@@ -28,22 +28,33 @@ impl Wiring<'_> {
         let (rtnl, link) = (&self.pod.rtnl, &self.veth.pod);
         if !result.ips.is_empty() {
             rtnl.enable(&link.id, Ipv4Setting::ArpNotify)?;
-            self.pod.inside(|| self.tune_pod_end(result.ips.iter().any(|ip| ip.address.addr().is_ipv6())))?;
         }
-        // Addresses go on first, so that coming up announces them to neighbours who knew an earlier holder.
+        if has_ipv6(result) {
+            self.pod.inside(|| self.tune_pod_ipv6())?;
+        }
         let options = AddressOptions { detect_duplicates: self.detects_duplicates, no_subnet_route: !subnet_on_link };
         result.ips.iter().try_for_each(|ip| rtnl.add_address(&link.id, ip.address, options))?;
         rtnl.change_link(&link.id, LinkChange::UP)?;
-        settle::link(self.host, &self.veth.host.id)?;
-        settle::link(rtnl, &link.id)?;
         if self.detects_duplicates {
             // A route cannot name a source address that is still tentative.
+            settle::link(rtnl, &link.id)?;
             settle::ipv6(rtnl, &link.id, result.ips.iter().map(|ip| ip.address.addr()))?;
         }
-        Ok(routes.iter().try_for_each(|route| rtnl.add_route(&link.id, route))?)
+        // Routes go in first: once the link runs, the kernel holds its lock while the pod greets the whole bridge.
+        routes.iter().try_for_each(|route| rtnl.add_route(&link.id, route))?;
+        settle::link(self.host, &self.veth.host.id)?;
+        settle::link(rtnl, &link.id).map(drop)
     }
 
-    fn tune_pod_end(&self, has_ipv6: bool) -> kernel::Result<()> {
+    /// Tells the segment who holds the pod's addresses now. Call it once they are ready for use.
+    pub fn announce(&self) -> Result<()> {
+        let link = &self.veth.pod;
+        self.pod.inside(|| Sysctl::of_link(IpFamily::V6, &link.id.name, "ndisc_notify").set_if_possible(1))?;
+        // The kernel announces a link that comes up too early for a bridge to pass it on, and again if its MAC is set.
+        Ok(self.pod.rtnl.change_link(&link.id, LinkChange { mac: link.mac, ..LinkChange::default() })?)
+    }
+
+    fn tune_pod_ipv6(&self) -> kernel::Result<()> {
         let link = &self.veth.pod;
         let ipv6 = |setting| Sysctl::of_link(IpFamily::V6, &link.id.name, setting);
         ipv6("accept_dad").set_if_possible(self.detects_duplicates.into())?;
@@ -51,15 +62,11 @@ impl Wiring<'_> {
             // A hairpin port reflects the pod's own probe, which only the enhanced procedure recognises.
             ipv6("enhanced_dad").set_if_possible(1)?;
         }
-        if has_ipv6 {
-            if link.ipv6.is_some_and(|state| state.disabled) {
-                Sysctl::of_link(IpFamily::V6, "lo", "disable_ipv6").set(0)?;
-                ipv6("disable_ipv6").set(0)?;
-            }
-            ipv6("keep_addr_on_down").set_if_possible(1)?;
-            ipv6("ndisc_notify").set_if_possible(1)?;
+        if link.ipv6.is_some_and(|state| state.disabled) {
+            Sysctl::of_link(IpFamily::V6, "lo", "disable_ipv6").set(0)?;
+            ipv6("disable_ipv6").set(0)?;
         }
-        Ok(())
+        ipv6("keep_addr_on_down").set_if_possible(1)
     }
 
     /// Makes a link of the host the router for `gateway`'s family. Call it before the link has a carrier.
@@ -77,6 +84,10 @@ impl Wiring<'_> {
         }
         forwarding::enable(self.host, family)
     }
+}
+
+pub fn has_ipv6(result: &AddResult) -> bool {
+    result.ips.iter().any(|ip| ip.address.addr().is_ipv6())
 }
 
 /// Each address of the result that has a gateway, with it.

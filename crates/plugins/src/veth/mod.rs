@@ -14,8 +14,9 @@ use store::Result;
 
 use crate::call::{Call, Verbs};
 use crate::ipam::Ipam;
+use crate::portmap;
 use config::{Settings, Topology};
-pub use interface::{Wiring, gateways, routes, verify_addresses, verify_routes};
+pub use interface::{Wiring, gateways, has_ipv6, routes, verify_addresses, verify_routes};
 
 /// The keys of `CNI_ARGS` that we or our `host-local` read. Either sees those meant for the other.
 pub const KNOWN_ARGS: &[&str] = &["IP", "MAC"];
@@ -50,7 +51,7 @@ impl Verbs for Flavor {
         if let Topology::Bridge(bridge) = &settings.topology {
             bridge.find(call.node.rtnl()?)?;
         }
-        if settings.masquerade || settings.checks_mac() {
+        if settings.masquerade || settings.checks_mac() || *self == Self::AllInOne && portmap::is_offered(call) {
             call.node.check_nftables()?;
         }
         call.node.store.check_writable()?;

@@ -36,6 +36,11 @@ impl Holder {
         self.container_id == *id.container_id && self.ifname.as_ref().is_none_or(|ifname| *ifname == *id.ifname)
     }
 
+    /// Whether the lease could be read. One that could not may be anybody's.
+    pub fn is_known(&self) -> bool {
+        !self.container_id.is_empty()
+    }
+
     /// The attachment, if the lease names one in full.
     pub fn id(&self) -> Option<AttachmentId> {
         Some(AttachmentId {
