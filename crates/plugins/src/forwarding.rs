@@ -34,6 +34,11 @@ pub fn ignore_advertisements(link: &Link) -> Result<()> {
     Ok(())
 }
 
+/// For a gateway that has yet to come up. While its link-local address is tentative, it cannot ask for a pod's MAC.
+pub fn skip_duplicate_detection(link: &Link) -> Result<()> {
+    Ok(Sysctl::of_link(IpFamily::V6, &link.id.name, "accept_dad").set_if_possible(0)?)
+}
+
 /// Turns IPv6 off on a new link over which the node itself speaks none, such as a bridge port.
 ///
 /// Each link with IPv6 adds three routes to the node, and the kernel walks all of those whenever any link changes.

@@ -22,6 +22,7 @@ const IFF_LOOPBACK: u32 = libc::IFF_LOOPBACK as u32;
 const IFF_PROMISC: u32 = libc::IFF_PROMISC as u32;
 const IFF_RUNNING: u32 = libc::IFF_RUNNING as u32;
 const IFF_LOWER_UP: u32 = libc::IFF_LOWER_UP as u32;
+const IF_OPER_UNKNOWN: u8 = 0;
 const IF_OPER_UP: u8 = 6;
 const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
 const VETH_INFO_PEER: u16 = 1;
@@ -139,7 +140,11 @@ impl Link {
             ipv6: attributes.descend(&[IFLA_AF_SPEC, libc::AF_INET6 as u16]).and_then(LinkIpv6::parse),
             routes_localnet: Ipv4Setting::RouteLocalnet.is_on(attributes),
             flags: message.u32_at(8)?,
-            operational: attributes.get(IFLA_OPERSTATE)?.u8_at(0)? == IF_OPER_UP,
+            operational: match attributes.get(IFLA_OPERSTATE)?.u8_at(0)? {
+                // A bridge is born with a carrier, and its state stays unknown for as long as it keeps that.
+                IF_OPER_UNKNOWN => kind == "bridge",
+                state => state == IF_OPER_UP,
+            },
             kind,
         })
     }

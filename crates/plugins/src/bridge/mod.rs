@@ -64,6 +64,9 @@ impl Bridge {
             host.filter_vlans(&link.id).map_err(explain)?;
         }
         forwarding::ignore_advertisements(&link)?;
+        if self.is_gateway && !link.is_up() {
+            forwarding::skip_duplicate_detection(&link)?;
+        }
         let change = LinkChange {
             up: (!link.is_up()).then_some(true),
             promiscuous: (self.promiscuous && !link.is_promiscuous()).then_some(true),

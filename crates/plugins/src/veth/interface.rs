@@ -73,13 +73,11 @@ impl Wiring<'_> {
     pub fn prepare_router(&self, link: &Link, gateway: IpAddr) -> Result<()> {
         let family = IpFamily::of(gateway);
         if family == IpFamily::V6 {
-            let ipv6 = |setting| Sysctl::of_link(family, &link.id.name, setting);
-            // While its link-local address is tentative, the host cannot ask for the pod's MAC.
             if !link.is_operational() {
-                ipv6("accept_dad").set_if_possible(0)?;
+                forwarding::skip_duplicate_detection(link)?;
             }
             if link.ipv6.is_some_and(|state| state.disabled) {
-                ipv6("disable_ipv6").set(0)?;
+                Sysctl::of_link(family, &link.id.name, "disable_ipv6").set(0)?;
             }
         }
         forwarding::enable(self.host, family)
