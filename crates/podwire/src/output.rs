@@ -22,6 +22,23 @@ pub fn line(text: impl Display) -> Result<()> {
     }
 }
 
+/// Prints rows in columns.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    rows.iter().try_for_each(|row| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}   "));
+        line(cells.collect::<String>().trim_end())
+    })
+}
+
+/// A cell of a table that holds any number of things.
+pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.is_empty() { "-".into() } else { items.join(",") }
+}
+
 /// Prints an error or a warning.
 pub fn complain(text: &dyn Display) {
     let _ = writeln!(io::stderr(), "podwire: {text:#}");

@@ -13,12 +13,14 @@ use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use serde_json::Value;
+
+use crate::Netns;
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tools/cluster/cluster");
 
@@ -122,6 +124,14 @@ impl Cluster {
         must(output(self.verb("image").arg(name).args(files), ""));
     }
 
+    /// Kills the API server, runs `work`, and starts the server again.
+    pub fn without_api_server<T>(&self, work: impl FnOnce() -> T) -> T {
+        must(output(&mut self.verb("stop-api"), ""));
+        let outcome = work();
+        must(output(&mut self.verb("start-api"), ""));
+        outcome
+    }
+
     /// The administrator's kubeconfig. The API server can be reached only from the cluster's hosts.
     pub fn kubeconfig(&self) -> PathBuf {
         self.state.join("pki/admin.conf")
@@ -194,6 +204,12 @@ impl Host<'_> {
         must(output(self.command("sh").args(["-ec", r#"cat >"$0.new"; mv "$0.new" "$0""#, path]), text));
     }
 
+    /// The host's network, without its files.
+    pub fn netns(&self) -> Netns {
+        let init = fs::read_to_string(self.cluster.state.join("hosts").join(&self.name).join("init"));
+        Netns::at(format!("/proc/{}/ns/net", init.expect("a running host").split(' ').next().unwrap_or_default()))
+    }
+
     /// The addresses of the host's uplink, IPv4 first. The router has no uplink.
     pub fn addresses(&self) -> Vec<IpAddr> {
         let file = self.cluster.state.join("hosts").join(&self.name).join("addresses");
@@ -202,9 +218,14 @@ impl Host<'_> {
     }
 }
 
+/// Where the cluster's tools are. Kubernetes' programs are in its `bin/`.
+pub fn tools_dir() -> PathBuf {
+    must(output(Command::new(SCRIPT).arg("tools"), "")).trim().into()
+}
+
 /// The files of the image `busybox:local`. Its programs, in `bin/`, are static and also run on hosts.
 pub fn busybox_dir() -> PathBuf {
-    Path::new(must(output(Command::new(SCRIPT).arg("tools"), "")).trim()).join("busybox")
+    tools_dir().join("busybox")
 }
 
 /// Repeats `attempt` until it succeeds. After a minute, panics with `what` and the last error.

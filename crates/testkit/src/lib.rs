@@ -1,7 +1,9 @@
 //! Throwaway hosts and clusters for podwire's tests.
 
 pub mod cluster;
+pub mod daemon;
 pub mod harness;
+pub mod relay;
 
 mod call;
 mod host;

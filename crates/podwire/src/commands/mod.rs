@@ -1,9 +1,15 @@
 //! The command line: one module for each command.
 
+mod cluster_flags;
+mod controller;
+mod daemon_flags;
 mod install_cni;
 mod network_flags;
+mod range_flags;
+mod ranges;
 mod run;
 mod trial;
+mod values;
 
 use std::process::ExitCode;
 
@@ -13,6 +19,17 @@ use crate::output;
 
 /// The status with which clap, too, answers wrong usage.
 const WRONG_USAGE: u8 = 2;
+
+/// Flags that clap has accepted one by one, and that make no sense together.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongUsage(String);
+
+impl WrongUsage {
+    fn from_error(error: impl std::error::Error) -> Self {
+        Self(error.to_string())
+    }
+}
 
 /// The whole pod network of a Kubernetes cluster in two small programs.
 #[derive(Debug, Parser)]
@@ -27,6 +44,8 @@ enum Command {
     Try(trial::Try),
     Run(run::Run),
     InstallCni(install_cni::InstallCni),
+    Controller(controller::Controller),
+    Ranges(ranges::Ranges),
 }
 
 impl Podwire {
@@ -35,7 +54,11 @@ impl Podwire {
             Command::Try(command) => command.execute(),
             Command::Run(command) => return command.execute(),
             Command::InstallCni(command) => command.execute(),
+            Command::Controller(command) => command.execute(),
+            Command::Ranges(command) => command.execute(),
         };
-        outcome.inspect_err(|error| output::complain(error)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+        let Err(error) = outcome else { return ExitCode::SUCCESS };
+        output::complain(&error);
+        if error.is::<WrongUsage>() { WRONG_USAGE.into() } else { ExitCode::FAILURE }
     }
 }

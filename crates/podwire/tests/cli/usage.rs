@@ -32,6 +32,21 @@ fn wrong_usage_exits_2_and_names_the_fault() {
         ("run --sandbox --pod-cidr 10.1.0.0/31 -- true", "/30 or wider"),
         ("run --sandbox --pod-cidr 10.1.0.0/24,10.2.0.0/24 -- true", "one of each family"),
         ("run --sandbox --hairpin-mode yes -- true", "promiscuous-bridge"),
+        ("controller --cluster-cidr 10.0.0.0", "--cluster-cidr"),
+        ("controller --cluster-cidr 0.0.0.0/0", "--cluster-cidr: 0.0.0.0/0"),
+        ("controller --cluster-cidr 10.0.0.0/16,10.1.0.0/16", "--cluster-cidr: give one range"),
+        ("controller --cluster-cidr 10.0.0.0/25", "--node-cidr-mask-size: /24 blocks"),
+        ("controller --cluster-cidr 10.0.0.0/16 --node-cidr-mask-size 33", "--node-cidr-mask-size: /33"),
+        ("controller --cluster-cidr fd00::/56 --node-cidr-mask-size-ipv6 48", "--node-cidr-mask-size-ipv6: /48"),
+        ("controller --cluster-cidr fd00::/56 --node-cidr-mask-size-ipv4 24", "--node-cidr-mask-size-ipv4: --cl"),
+        ("controller --cluster-cidr 10.0.0.0/8,fd00::/56 --node-cidr-mask-size 24", "--node-cidr-mask-size: one"),
+        ("controller --node-cidr-mask-size 24 --node-cidr-mask-size-ipv4 24", "cannot be combined"),
+        ("controller --cluster-cidr 10.0.0.0/16 --service-cluster-ip-range 10.0.0.0/8", "-range: it leaves no"),
+        ("controller --leader-elect-lease-duration 3s", "--leader-elect-retry-period"),
+        ("controller --leader-elect-resource-name ../a", "--leader-elect-resource-name"),
+        ("controller --allocate-node-cidrs=false", "--allocate-node-cidrs"),
+        ("controller --metrics-bind-address 9620", ":9620"),
+        ("ranges --api-server 192.0.2.1", "https://"),
     ] {
         assert_eq!(podwire(&host, arguments).exits(2, &[fault]), "");
     }

@@ -1,5 +1,6 @@
-//! End-to-end tests: real pods, started by a real kubelet and containerd and networked by podwire alone.
+//! End-to-end tests: a real API server, and real pods that a real kubelet starts and podwire alone networks.
 
+mod controller;
 mod plugins;
 mod traces;
 mod web;
@@ -9,5 +10,5 @@ use std::process::ExitCode;
 use testkit::harness::{self, Need};
 
 fn main() -> ExitCode {
-    harness::run(&[Need::Root], [plugins::tests()])
+    harness::run(&[Need::Root], [controller::tests(), plugins::tests()])
 }

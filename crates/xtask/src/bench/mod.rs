@@ -1,12 +1,16 @@
 //! The benchmarks. Each measures the release build and returns a table of its targets.
 
+mod node_ranges;
 mod pod_setup;
 mod table;
 
-use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::{fs, io};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use serde::de::DeserializeOwned;
 
 use crate::{dist, setup, shell};
 
@@ -24,6 +28,8 @@ pub struct Args {
 enum Benchmark {
     /// ADD and DEL, beside the reference plugins
     PodSetup,
+    /// The controller, beside kube-controller-manager
+    NodeRanges,
 }
 
 /// Prints Markdown on standard output, and progress on standard error.
@@ -38,6 +44,7 @@ pub fn run(args: &Args) -> Result<()> {
     for benchmark in if args.names.is_empty() { Benchmark::value_variants() } else { &args.names } {
         let table = match benchmark {
             Benchmark::PodSetup => pod_setup::run(&dist, &results, args.quick)?,
+            Benchmark::NodeRanges => node_ranges::run(&dist, &results, args.quick)?,
         };
         println!("\n{table}");
         missed += table.missed();
@@ -47,4 +54,13 @@ pub fn run(args: &Args) -> Result<()> {
     }
     ensure!(args.quick || missed == 0, "targets missed: {missed}");
     Ok(())
+}
+
+/// Runs one of the tools in `tools/bench` that measure `podwire` in a cluster, and reads its report.
+fn run_tool<T: DeserializeOwned>(name: &str, dist: &Path, results: &Path, quick: bool) -> Result<T> {
+    let json = results.join(name).with_extension("json");
+    let mut command = Command::new(shell::repository("tools/bench").join(name));
+    command.arg("--podwire").arg(dist.join("podwire")).arg("--json").arg(&json).args(quick.then_some("--quick"));
+    shell::run(command.stdout(io::stderr()))?;
+    Ok(serde_json::from_slice(&fs::read(json)?)?)
 }

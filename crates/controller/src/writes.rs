@@ -1,0 +1,68 @@
+//! The writes that the planner can ask for, and what can come of one.
+
+use cluster::{Api, Error, Patch};
+use ipnet::IpNet;
+use serde_json::json;
+
+use crate::node::NODES;
+use crate::pools::CLUSTER_CIDRS;
+
+/// Changed to move a Node's version on, and removed when it gets its range.
+const FENCE_ANNOTATION: &str = "podwire/fence";
+
+/// A change to one object. It takes effect only while the object is at `version`, however late it arrives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Write {
+    pub name: String,
+    pub uid: String,
+    pub version: String,
+    pub edit: Edit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Edit {
+    /// Gives a Node its ranges.
+    Assign(Vec<IpNet>),
+    /// Moves a Node's version on, so that no earlier write to it can take effect any more.
+    Fence,
+    /// Sets the finalizers of a ClusterCIDR.
+    Finalizers(Vec<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    /// The object has changed or gone, and this write did nothing. The watch will bring the news.
+    Outdated,
+    /// The server did nothing, for the reason given.
+    Refused(String),
+    /// The server did nothing, and asks for patience.
+    Throttled,
+    /// It may have taken effect, or may yet.
+    Unknown(String),
+}
+
+impl Write {
+    pub async fn send(&self, api: &Api) -> Outcome {
+        let (collection, mut patch) = match &self.edit {
+            Edit::Assign(ranges) => {
+                let spec = json!({"podCIDR": ranges.first(), "podCIDRs": ranges});
+                (NODES, json!({"metadata": {"annotations": {FENCE_ANNOTATION: null}}, "spec": spec}))
+            }
+            Edit::Fence => {
+                let token = format!("{:016x}", fastrand::u64(..));
+                (NODES, json!({"metadata": {"annotations": {FENCE_ANNOTATION: token}}}))
+            }
+            Edit::Finalizers(finalizers) => (CLUSTER_CIDRS, json!({"metadata": {"finalizers": finalizers}})),
+        };
+        patch["metadata"]["uid"] = json!(self.uid);
+        patch["metadata"]["resourceVersion"] = json!(self.version);
+        match api.patch(&format!("{collection}/{}", self.name), &Patch::Merge(patch)).await {
+            Ok(()) => Outcome::Done,
+            Err(error) if error.is_conflict() || error.is_not_found() => Outcome::Outdated,
+            Err(error) if error.is_throttling() => Outcome::Throttled,
+            Err(Error::Refused { message, .. }) => Outcome::Refused(message),
+            Err(Error::Unknown(message)) => Outcome::Unknown(message),
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! How to reach the cluster.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use cluster::{Api, Connection};
+use http::Uri;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct ClusterFlags {
+    /// Credentials for the cluster [default: KUBECONFIG, else the pod's service account, else ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+
+    /// The API server, in place of the one that comes with the credentials
+    #[arg(long, value_name = "URL", value_parser = server_url)]
+    api_server: Option<Uri>,
+}
+
+impl ClusterFlags {
+    /// Runs `work` to its end, on this thread alone: all of it waits far more than it computes.
+    pub fn run<T>(self, work: impl AsyncFnOnce(Api) -> Result<T>) -> Result<T> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
+        let connection = Connection { kubeconfig: self.kubeconfig, api_server: self.api_server };
+        let outcome = runtime.block_on(async { work(connection.open().await?).await });
+        // A name look-up cannot be cancelled, and is not worth waiting for.
+        runtime.shutdown_background();
+        outcome
+    }
+}
+
+fn server_url(text: &str) -> Result<Uri, &'static str> {
+    let url = text.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("https" | "http")));
+    url.ok_or("write it like https://192.0.2.1:6443")
+}

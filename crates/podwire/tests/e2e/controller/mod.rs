@@ -1,0 +1,16 @@
+//! The controller, against real etcd and kube-apiserver.
+
+mod allocation;
+mod faults;
+mod leaders;
+mod pools;
+mod support;
+
+use std::time::Duration;
+
+use testkit::harness::{Need, Test};
+
+pub fn tests() -> Vec<Test> {
+    let tests = [allocation::tests(), faults::tests(), leaders::tests(), pools::tests()].into_iter().flatten();
+    tests.map(|test| test.needs(Need::ApiServer).within(Duration::from_secs(240))).collect()
+}
