@@ -4,7 +4,6 @@
 //! it has no clock and no socket. A term of leadership feeds it with watches and carries out what it decides.
 //! Nothing is stored: each term learns from the Nodes who holds what.
 
-pub mod allocator;
 mod daemon;
 mod election;
 mod metrics;

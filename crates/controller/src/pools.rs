@@ -8,10 +8,10 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::allocator::{Blocks, Ledger};
 use crate::node::Node;
 use crate::selector::Selector;
 use crate::settings::{Ranges, unusable};
+use allocator::{Blocks, Ledger};
 
 pub const CLUSTER_CIDRS: &str = "/apis/networking.x-k8s.io/v1/clustercidrs";
 pub const FINALIZER: &str = "networking.x-k8s.io/cluster-cidr-finalizer";

@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::allocator::{Blocks, Ledger};
+use allocator::{Blocks, Ledger};
 
 const CLUSTER_CIDR: &str = "--cluster-cidr";
 const SERVICE_RANGE: &str = "--service-cluster-ip-range";

@@ -22,11 +22,11 @@ use std::time::Instant;
 use cluster::{Change, Warning};
 use ipnet::IpNet;
 
-use crate::allocator::Ledger;
 use crate::node::Node;
 use crate::pools::{ClusterCidr, Pools};
 use crate::settings::Ranges;
 use crate::writes::{Edit, Outcome, Write};
+use allocator::Ledger;
 use finalizers::PoolObject;
 pub use holders::Holder;
 use waiting::{Queue, Waiting};

@@ -1,7 +1,7 @@
 //! Cutting ranges into blocks, and remembering who holds what. Pure.
 //!
 //! ```
-//! use podwire_controller::allocator::{Blocks, Ledger};
+//! use podwire_allocator::{Blocks, Ledger};
 //!
 //! let mut ledger = Ledger::default();
 //! ledger.claim("10.0.0.0/24".parse()?, "services");
