@@ -1,4 +1,4 @@
-//! The release build: two static, position-independent binaries.
+//! The release build: two static, position-independent binaries, and the image that holds them.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -6,12 +6,12 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cargo, shell};
+use crate::{cargo, image, shell};
 
 /// The most that `podwire-cni` may weigh. It is paged in for every call of every plugin.
 pub const PLUGIN_SIZE_LIMIT: u64 = 2_000_000;
 
-/// Builds both binaries, and returns the folder that holds them.
+/// Builds both binaries and the image, and returns the folder that holds them.
 pub fn build() -> Result<PathBuf> {
     let dir = shell::repository("target/dist");
     fs::create_dir_all(&dir)?;
@@ -21,6 +21,7 @@ pub fn build() -> Result<PathBuf> {
     let size = build_binary("podwire-cni", &["--no-default-features", "--", "-C", &layout], &dir)?;
     ensure!(size <= PLUGIN_SIZE_LIMIT, "podwire-cni has {size} bytes, and may have {PLUGIN_SIZE_LIMIT}");
     build_binary("podwire", &[], &dir)?;
+    image::build(&dir)?;
     Ok(dir)
 }
 

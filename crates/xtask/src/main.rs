@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod dist;
+mod image;
 mod setup;
 mod shell;
 mod test;
@@ -15,7 +16,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build the static release binaries in target/dist
+    /// Build the static release binaries and the image in target/dist
     Dist,
     /// Install what the tests need, and run them
     Test(test::Args),
