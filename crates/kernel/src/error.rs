@@ -35,6 +35,11 @@ impl Error {
         self.refusal.errno == Errno::BUSY
     }
 
+    /// Whether a port is taken.
+    pub fn is_address_in_use(&self) -> bool {
+        self.refusal.errno == Errno::ADDRINUSE
+    }
+
     /// Whether the kernel lacks the feature altogether.
     pub fn is_unsupported(&self) -> bool {
         matches!(self.refusal.errno, Errno::OPNOTSUPP | Errno::PROTONOSUPPORT | Errno::AFNOSUPPORT)

@@ -8,19 +8,19 @@ use rustix::io::{self, Errno};
 use crate::IpFamily;
 use crate::error::{Attempt, Result};
 
-/// A numeric setting under `/proc/sys/net`.
+/// A numeric setting under `/proc/sys/net`, or under `$PODWIRE_SYSCTL_DIR` in a container where that is read-only.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sysctl(String);
 
 impl Sysctl {
     /// Whether the namespace routes packets of this family between its links.
     pub fn forwarding(family: IpFamily) -> Self {
-        Self(family.pick("/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding").into())
+        Self(family.pick("ipv4/ip_forward", "ipv6/conf/all/forwarding").into())
     }
 
     /// A setting of one link. `link` must be a name that the kernel has accepted, which rules out `/` and `..`.
     pub fn of_link(family: IpFamily, link: &str, setting: &'static str) -> Self {
-        Self(format!("/proc/sys/net/{}/conf/{link}/{setting}", family.pick("ipv4", "ipv6")))
+        Self(format!("{}/conf/{link}/{setting}", family.pick("ipv4", "ipv6")))
     }
 
     /// Writes the setting.
@@ -37,13 +37,14 @@ impl Sysctl {
     }
 
     fn write(&self, value: i64) -> Result<(), Errno> {
-        let file = fs::open(&self.0, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        let file = fs::open(self.to_string(), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
         io::write(file, value.to_string().as_bytes()).map(drop)
     }
 }
 
 impl fmt::Display for Sysctl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        let root = std::env::var("PODWIRE_SYSCTL_DIR").ok().filter(|root| !root.is_empty());
+        write!(f, "{}/{}", root.as_deref().unwrap_or("/proc/sys/net"), self.0)
     }
 }

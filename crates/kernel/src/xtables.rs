@@ -17,40 +17,70 @@ const NAME_BYTES: usize = 32;
 const INFO_BYTES: usize = 84;
 /// The size of `struct ipt_get_entries` without its entries.
 const ENTRIES_HEADER_BYTES: usize = (NAME_BYTES + 4).next_multiple_of(align_of::<u64>());
+/// Where `struct ipt_getinfo` has the offset of the entry that holds FORWARD's policy.
+const FORWARD_UNDERFLOW: usize = 64;
+/// The size of a target's header, after which a standard one has its verdict.
+const TARGET_HEADER_BYTES: usize = 32;
+const VERDICT_DROP: i32 = -libc::NF_DROP - 1;
 
-/// Whether `text` occurs in the legacy `nat` table, as part of a chain's name or a comment.
+/// A legacy table as it was when read.
 ///
-/// Unlike `iptables`, this takes no lock, starts no program and loads no module.
-pub fn nat_table_mentions(family: IpFamily, text: &str) -> Result<bool> {
-    let list = family.pick("/proc/thread-self/net/ip_tables_names", "/proc/thread-self/net/ip6_tables_names");
-    // Asking for a table is enough to create it.
-    if !std::fs::read_to_string(list).is_ok_and(|tables| tables.lines().any(|table| table == "nat")) {
-        return Ok(false);
-    }
-    let table = read_nat_table(family).doing(|| format!("read the legacy {family} nat table"))?;
-    Ok(table.windows(text.len().max(1)).any(|window| window == text.as_bytes()))
+/// Unlike `iptables`, reading one takes no lock, starts no program and loads no module.
+#[derive(Debug)]
+pub struct LegacyTable {
+    family: IpFamily,
+    info: Vec<u8>,
+    entries: Vec<u8>,
 }
 
-fn read_nat_table(family: IpFamily) -> Result<Vec<u8>, Errno> {
+impl LegacyTable {
+    /// Reads a table such as `nat` or `filter`, if it is in use.
+    pub fn read(family: IpFamily, name: &'static str) -> Result<Option<Self>> {
+        let list = family.pick("/proc/thread-self/net/ip_tables_names", "/proc/thread-self/net/ip6_tables_names");
+        // Asking for a table is enough to create it.
+        if !std::fs::read_to_string(list).is_ok_and(|tables| tables.lines().any(|table| table == name)) {
+            return Ok(None);
+        }
+        read_table(family, name).map(Some).doing(|| format!("read the legacy {family} {name} table"))
+    }
+
+    /// Whether `text` occurs in it, as part of a name or a comment.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.entries.windows(text.len().max(1)).any(|window| window == text.as_bytes())
+    }
+
+    /// Whether the policy of its FORWARD chain is DROP.
+    pub fn drops_forwarded(&self) -> bool {
+        let verdict = || {
+            let offset = Payload(&self.info).u32_at(FORWARD_UNDERFLOW)? as usize;
+            let entry = Payload(&self.entries).after(ENTRIES_HEADER_BYTES + offset);
+            let target = entry.u16_at(self.family.pick(88, 140))?;
+            entry.u32_at(usize::from(target) + TARGET_HEADER_BYTES).map(u32::cast_signed)
+        };
+        verdict() == Some(VERDICT_DROP)
+    }
+}
+
+fn read_table(family: IpFamily, name: &str) -> Result<LegacyTable, Errno> {
     let (domain, level) = family.pick((AddressFamily::INET, libc::SOL_IP), (AddressFamily::INET6, libc::SOL_IPV6));
     let socket = net::socket_with(domain, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     for _ in 0..50 {
-        let info = query(&socket, level, SO_GET_INFO, request(INFO_BYTES))?;
+        let info = query(&socket, level, SO_GET_INFO, request(name, INFO_BYTES))?;
         let size = Payload(&info).u32_at(INFO_BYTES - 4).ok_or(Errno::BADMSG)?;
-        let mut entries = request(ENTRIES_HEADER_BYTES + size as usize);
+        let mut entries = request(name, ENTRIES_HEADER_BYTES + size as usize);
         entries[NAME_BYTES..][..4].copy_from_slice(&size.to_ne_bytes());
         match query(&socket, level, SO_GET_ENTRIES, entries) {
             // The table was replaced between the two requests.
             Err(Errno::AGAIN) => {}
-            other => return other,
+            other => return other.map(|entries| LegacyTable { family, info, entries }),
         }
     }
     Err(Errno::AGAIN)
 }
 
-fn request(size: usize) -> Vec<u8> {
-    let mut request = vec![0; size];
-    request[..3].copy_from_slice(b"nat");
+fn request(name: &str, size: usize) -> Vec<u8> {
+    let mut request = name.as_bytes().to_owned();
+    request.resize(size, 0);
     request
 }
 

@@ -1,24 +1,10 @@
-//! Making the node a router, without cutting it off.
+//! The node's side of the links that face pods.
 
 use kernel::sysctl::Sysctl;
 use kernel::{IpFamily, Link, Rtnl};
 use store::Result;
 
 use crate::call::expect;
-
-/// Turns forwarding on, unless it is on.
-pub fn enable(rtnl: &Rtnl, family: IpFamily) -> Result<()> {
-    if rtnl.forwards(family)? {
-        return Ok(());
-    }
-    if family == IpFamily::V6 {
-        // A router drops the default routes that it has learned, and learns no more, unless told to go on.
-        for uplink in rtnl.links()?.iter().filter(|link| relies_on_advertisements(link)) {
-            Sysctl::of_link(family, &uplink.id.name, "accept_ra").set_if_possible(2)?;
-        }
-    }
-    Ok(Sysctl::forwarding(family).set(1)?)
-}
 
 /// For CHECK.
 pub fn verify(rtnl: &Rtnl, family: IpFamily) -> Result<()> {
@@ -47,11 +33,4 @@ pub fn mute_ipv6(link: &Link) -> Result<()> {
         Sysctl::of_link(IpFamily::V6, &link.id.name, "disable_ipv6").set_if_possible(1)?;
     }
     Ok(())
-}
-
-/// Whether a link accepts router advertisements today and is an uplink, or may be one that has yet to hear its router.
-fn relies_on_advertisements(link: &Link) -> bool {
-    let faces_containers = link.kind == "bridge" || link.port.is_some() || link.id.name.starts_with("veth");
-    let is_inert = link.is_loopback() || link.kind == "ifb";
-    link.ipv6.is_some_and(|ipv6| ipv6.accept_ra == 1 && (ipv6.heard_router || !(faces_containers || is_inert)))
 }

@@ -10,11 +10,14 @@ use store::{Error, Result};
 use crate::call::{Call, Verbs};
 use crate::host_local::{self, HostLocal};
 
+/// The `ipam.type` that means our own `host-local`, whatever is on `CNI_PATH`.
+const OWN: &str = "podwire";
+
 /// Where a pod's addresses come from.
 pub enum Ipam {
     /// Nowhere: the config has no `ipam.type`.
     None,
-    /// The `host-local` on `CNI_PATH` is this very program, so starting it would change nothing but the time taken.
+    /// Our `host-local`: asked for by name, or because the one on `CNI_PATH` is this very program.
     BuiltIn,
     /// Another program.
     Program(PathBuf),
@@ -33,6 +36,9 @@ impl Ipam {
         }
 
         let Some(plugin) = call.config.decode::<Keys>()?.ipam.r#type else { return Ok(Self::None) };
+        if plugin.as_str() == OWN {
+            return Ok(Self::BuiltIn);
+        }
         let program = cni::find_plugin(&plugin, &call.request.path).map_err(|error| error.about("ipam.type"))?;
         Ok(if plugin.as_str() == "host-local" && is_this_program(&program) {
             Self::BuiltIn

@@ -24,4 +24,4 @@ pub use record::{
     Condition, HostPorts, Limit, Limits, Match, PodName, PortMapping, PortTarget, Record, Sandbox, SourceNat,
 };
 pub use records::{Entry, Store};
-pub use rules::Feature;
+pub use rules::{Feature, TABLES};

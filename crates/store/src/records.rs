@@ -37,6 +37,11 @@ impl Store {
         Self::at(env::var_os("PODWIRE_STATE_DIR").filter(|root| !root.is_empty()).unwrap_or(DEFAULT_ROOT.into()))
     }
 
+    /// The folder.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     /// The identity of the present boot.
     pub fn boot_id(&self) -> Result<&str> {
         if let Some(id) = self.boot_id.get() {

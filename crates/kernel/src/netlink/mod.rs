@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, retry_on_intr};
+use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use crate::error::Refusal;
@@ -20,6 +21,8 @@ use parse::{Replies, Reply};
 const DATAGRAM_BYTES: usize = 32 << 10;
 /// Every system's default send buffer holds this much.
 const SMALL_BATCH_BYTES: usize = 64 << 10;
+/// Room for a few thousand notices.
+const NOTICE_BYTES: usize = 1 << 20;
 /// How often a dump is started again because its subject changed meanwhile.
 const DUMP_ATTEMPTS: usize = 50;
 
@@ -51,6 +54,37 @@ impl Socket {
         socket.enable(libc::NETLINK_EXT_ACK)?;
         socket.enable(libc::NETLINK_CAP_ACK)?;
         Ok(socket)
+    }
+
+    /// A socket that receives the notices of some groups, each numbered below 33.
+    pub fn subscribe(protocol: Option<net::Protocol>, groups: &[u32]) -> Result<Self, Errno> {
+        let socket = Self::open(protocol)?;
+        sockopt::set_socket_recv_buffer_size_force(&socket.fd, NOTICE_BYTES)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket.fd, NOTICE_BYTES))?;
+        let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
+        net::bind(&socket.fd, &SocketAddrNetlink::new(0, mask)).map(|()| socket)
+    }
+
+    /// The number by which notices name this socket as their cause.
+    pub fn port(&self) -> Result<u32, Errno> {
+        let port = || Ok(SocketAddrNetlink::try_from(net::getsockname(&self.fd)?)?.pid());
+        if port()? == 0 {
+            net::bind(&self.fd, &SocketAddrNetlink::new(0, 0))?;
+        }
+        port()
+    }
+
+    /// Shows `visit` the type, cause and body of each notice that is waiting. Returns whether none was lost.
+    pub fn drain(&self, mut visit: impl FnMut(u16, u32, Payload<'_>)) -> Result<bool, Errno> {
+        let (mut buffer, mut is_whole) = (self.buffer.borrow_mut(), true);
+        loop {
+            match self.receive(&mut buffer, RecvFlags::DONTWAIT) {
+                Ok(()) => Replies::new(&buffer).for_each(|notice| visit(notice.kind, notice.port, notice.payload)),
+                Err(Errno::NOBUFS | Errno::MSGSIZE) => is_whole = false,
+                Err(Errno::AGAIN) => return Ok(is_whole),
+                Err(errno) => return Err(errno),
+            }
+        }
     }
 
     /// Turns a netlink-level socket option on.

@@ -17,15 +17,22 @@ const LINK_HEADER: u32 = 0;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
 const META_IIFNAME: u32 = 6;
+const META_OIFNAME: u32 = 7;
 const META_NFPROTO: u32 = 15;
 const META_L4PROTO: u32 = 16;
 const CT_STATUS: u32 = 2;
 const CT_PROTO_DST: u32 = 12;
 const CT_ORIGINAL: u8 = 0;
 const IPS_DST_NAT: u32 = 1 << 5;
+const FIB_OUTPUT_LINK: u32 = 1;
 const FIB_ADDRESS_TYPE: u32 = 3;
+const FIB_OF_SOURCE: u32 = 1;
+const FIB_THROUGH_INPUT: u32 = 1 << 3;
+const FIB_ONLY_WHETHER: u32 = 1 << 5;
 const FIB_OF_DESTINATION: u32 = 1 << 1;
 const NAT_DESTINATION: u32 = 1;
+/// Where the identifier is, counting from the UDP header.
+const VXLAN_ID_OFFSET: u32 = 12;
 
 #[derive(Clone, Copy)]
 enum Sense {
@@ -56,6 +63,11 @@ impl Compiler<'_> {
                 self.mask(&IPS_DST_NAT.to_ne_bytes());
                 self.compare(&[0; 4], Sense::Fails);
             }
+            Statement::IfIptablesSeesDnat => self.emit("match", |extension| {
+                extension.text(wire::MATCH_NAME, "conntrack").be32(2, 3).bytes(wire::MATCH_INFO, &conntrack_dnat())
+            }),
+            Statement::Untrack => self.emit("notrack", |untrack| untrack),
+            Statement::Count => self.emit("counter", |counter| counter),
             Statement::DnatByMap(family, fields, map) => {
                 self.require(*family);
                 self.look_up(fields, map, |lookup| lookup.be32(3, FIRST_REGISTER));
@@ -87,6 +99,19 @@ impl Compiler<'_> {
             Test::InputLinkPrefix(prefix) => {
                 self.load(&[Field::InputLink]);
                 self.compare(prefix.as_bytes(), sense);
+            }
+            Test::OutputLinkPrefix(prefix) => {
+                self.load(&[Field::OutputLink]);
+                self.compare(prefix.as_bytes(), sense);
+            }
+            Test::ForeignSource => {
+                let question = FIB_OF_SOURCE | FIB_THROUGH_INPUT | FIB_ONLY_WHETHER;
+                self.emit("fib", |fib| fib.be32(1, FIRST_REGISTER).be32(2, FIB_OUTPUT_LINK).be32(3, question));
+                self.compare(&[0], sense);
+            }
+            Test::VxlanId(id) => {
+                self.payload(FIRST_REGISTER, TRANSPORT_HEADER, VXLAN_ID_OFFSET, 3);
+                self.compare(&id.to_be_bytes()[1..], sense);
             }
             Test::Member(fields, set) => self.look_up(fields, set, |lookup| lookup.be32(5, sense as u32)),
             Test::LocalDestination => {
@@ -123,6 +148,7 @@ impl Compiler<'_> {
                 Field::SourceMac => self.payload(register, LINK_HEADER, 6, size),
                 Field::Protocol => self.meta(register, META_L4PROTO),
                 Field::InputLink => self.meta(register, META_IIFNAME),
+                Field::OutputLink => self.meta(register, META_OIFNAME),
                 Field::OriginalDestinationPort => {
                     self.emit("ct", |ct| ct.be32(1, register).be32(2, CT_PROTO_DST).u8(3, CT_ORIGINAL));
                 }
@@ -175,6 +201,17 @@ impl Compiler<'_> {
             });
         });
     }
+}
+
+/// The `struct xt_conntrack_mtinfo3` of `-m conntrack --ctstate DNAT`.
+fn conntrack_dnat() -> [u8; 168] {
+    const MATCH_FLAGS_STATE: (usize, u16) = (146, 1);
+    const STATE_MASK_DNAT: (usize, u16) = (150, 1 << 7);
+    let mut info = [0; 168];
+    for (offset, value) in [MATCH_FLAGS_STATE, STATE_MASK_DNAT] {
+        info[offset..offset + 2].copy_from_slice(&value.to_ne_bytes());
+    }
+    info
 }
 
 fn registers(value: Type) -> u32 {

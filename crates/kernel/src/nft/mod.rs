@@ -8,12 +8,14 @@ mod expression;
 mod query;
 mod rule;
 mod set;
+mod subnets;
 mod transaction;
 mod wire;
 
 use std::fmt;
 
 pub use query::StoredRule;
+pub(crate) use query::parse_notice;
 pub use rule::{Chain, ChainKind, Field, Hook, HookPoint, Rule, Statement, Test, Verdict};
 pub use set::{Element, Mapped, Set, SetKind, Type, Value};
 pub use transaction::Transaction;

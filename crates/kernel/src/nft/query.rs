@@ -1,9 +1,10 @@
 //! Reading the ruleset. A missing table, chain or set reads as an empty one.
 
-use super::{Element, Set, Table, Value, Verdict, set, wire};
+use super::{Chain, Element, Set, SetKind, Table, Value, Verdict, set, subnets, wire};
 use crate::error::{Attempt, Result};
 use crate::netfilter::{HEADER_BYTES, Netfilter};
 use crate::netlink::Payload;
+use crate::{Fate, Notice};
 
 /// What we can tell of a rule in the kernel, whoever put it there.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,13 +43,39 @@ impl StoredRule {
     }
 }
 
+impl Chain {
+    /// Whether the stored rules of its table include exactly this chain's.
+    pub fn is_intact(&self, stored: &[StoredRule]) -> bool {
+        let comments = stored.iter().filter(|rule| rule.chain == self.name).map(|rule| rule.comment.clone());
+        comments.eq(self.rules.iter().map(|rule| Some(rule.comment())))
+    }
+}
+
 impl Netfilter {
+    /// Whether a table exists.
+    pub fn has_table(&self, table: Table) -> Result<bool> {
+        let found = self.0.get(table.request(wire::GET_TABLE, 0), |_| Some(())).or_missing();
+        found.map(|found| found.is_some()).doing(|| format!("look for nftables table {table}"))
+    }
+
+    /// Whether a chain exists, and drops what its rules do not accept.
+    pub fn drops_by_default(&self, table: Table, chain: &str) -> Result<bool> {
+        Ok(self.chain_policy(table, chain)? == Some(libc::NF_DROP))
+    }
+
     /// Whether a chain exists.
     pub fn has_chain(&self, table: Table, chain: &str) -> Result<bool> {
+        Ok(self.chain_policy(table, chain)?.is_some())
+    }
+
+    fn chain_policy(&self, table: Table, chain: &str) -> Result<Option<libc::c_int>> {
         let mut request = table.request(wire::GET_CHAIN, 0);
         request.text(wire::CHAIN_NAME, chain);
-        let found = self.0.get(request, |_| Some(())).or_missing();
-        found.map(|found| found.is_some()).doing(|| format!("look for nftables chain {table} {chain}"))
+        let policy = |message: Payload<'_>| {
+            let policy = message.after(HEADER_BYTES).get(wire::CHAIN_POLICY).and_then(Payload::be32);
+            Some(policy.map_or(libc::NF_ACCEPT, u32::cast_signed))
+        };
+        self.0.get(request, policy).or_missing().doing(|| format!("look for nftables chain {table} {chain}"))
     }
 
     /// The rules of one chain, or of the whole table, in order.
@@ -71,8 +98,13 @@ impl Netfilter {
     pub fn elements(&self, table: Table, set: &Set) -> Result<Vec<Element>> {
         let mut request = table.request(wire::GET_ELEMENTS, 0);
         request.text(wire::ELEMENTS_SET, &set.name);
-        let elements = self.0.dump(request, |message| parse_elements(set, message)).or_missing();
-        elements.map(Option::unwrap_or_default).doing(|| format!("list nftables set {table} {}", set.name))
+        let elements = if set.kind == SetKind::Subnets {
+            let bounds = |message: Payload<'_>| items(message).filter_map(subnets::parse_bound).collect::<Vec<_>>();
+            self.0.dump(request, bounds).map(subnets::from_bounds)
+        } else {
+            self.0.dump(request, |message| parse_elements(set, message))
+        };
+        elements.or_missing().map(Option::unwrap_or_default).doing(|| format!("list nftables set {table} {}", set.name))
     }
 
     /// The element with this key, if there is one.
@@ -86,7 +118,20 @@ impl Netfilter {
     }
 }
 
+fn items(message: Payload<'_>) -> impl Iterator<Item = Payload<'_>> {
+    message.after(HEADER_BYTES).get(wire::ELEMENTS_LIST).unwrap_or_default().attributes().map(|(_, item)| item)
+}
+
 fn parse_elements(set: &Set, message: Payload<'_>) -> Vec<Element> {
-    let list = message.after(HEADER_BYTES).get(wire::ELEMENTS_LIST).unwrap_or_default();
-    list.attributes().filter_map(|(_, item)| set.parse_element(item)).collect()
+    items(message).filter_map(|item| set.parse_element(item)).collect()
+}
+
+pub(crate) fn parse_notice(kind: u16, message: Payload<'_>) -> Option<Notice> {
+    let fate = match kind.to_be_bytes()[1] {
+        wire::NEW_TABLE | wire::NEW_CHAIN | wire::NEW_RULE | wire::NEW_SET | wire::NEW_ELEMENTS => Fate::Present,
+        wire::DEL_TABLE | wire::DEL_CHAIN | wire::DEL_RULE | wire::DEL_SET | wire::DEL_ELEMENTS => Fate::Gone,
+        wire::DESTROY_TABLE..=wire::DESTROY_ELEMENTS => Fate::Gone,
+        _ => return None,
+    };
+    Some(Notice::Table(fate, message.after(HEADER_BYTES).get(1)?.text()))
 }

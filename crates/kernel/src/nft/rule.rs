@@ -101,6 +101,8 @@ pub enum Field {
     OriginalDestinationPort,
     /// The name of the link through which the packet came; empty if this host sent it.
     InputLink,
+    /// The name of the link through which the packet will leave.
+    OutputLink,
     /// The Ethernet source address.
     SourceMac,
 }
@@ -112,7 +114,7 @@ impl Field {
             Self::Source(family) | Self::Destination(family) => Type::Address(family),
             Self::Protocol => Type::Protocol,
             Self::DestinationPort | Self::OriginalDestinationPort => Type::Port,
-            Self::InputLink => Type::LinkName,
+            Self::InputLink | Self::OutputLink => Type::LinkName,
             Self::SourceMac => Type::Mac,
         }
     }
@@ -129,10 +131,16 @@ pub enum Test {
     DestinationIn(IpNet),
     /// The name of the input link starts with this.
     InputLinkPrefix(String),
+    /// The name of the output link starts with this.
+    OutputLinkPrefix(String),
     /// The fields, taken together, are a key of the named set.
     Member(Vec<Field>, String),
     /// The destination address is this host's own.
     LocalDestination,
+    /// No route to the source leads back through the input link.
+    ForeignSource,
+    /// The packet has this VXLAN network identifier. The rule must have matched UDP and a port.
+    VxlanId(u32),
 }
 
 /// One step of a rule.
@@ -144,12 +152,18 @@ pub enum Statement {
     Unless(Test),
     /// Goes on only if the flow's destination has been translated.
     IfDestinationTranslated,
+    /// The same, in the only form that `iptables` can list.
+    IfIptablesSeesDnat,
     /// Translates the destination to the address and port that the named map gives for the fields, if it has them.
     DnatByMap(IpFamily, Vec<Field>, String),
     /// Applies the verdict that the named map gives for the fields, if it has them.
     VerdictByMap(Vec<Field>, String),
     /// Translates the source to the address of the output link.
     Masquerade,
+    /// Keeps the packet out of connection tracking, and so out of any translation.
+    Untrack,
+    /// Counts the packet, for `nft list`.
+    Count,
     /// Applies a verdict.
     Verdict(Verdict),
 }
@@ -191,6 +205,7 @@ impl fmt::Display for Field {
             Self::DestinationPort => "th dport",
             Self::OriginalDestinationPort => "ct original proto-dst",
             Self::InputLink => "iifname",
+            Self::OutputLink => "oifname",
             Self::SourceMac => "ether saddr",
         })
     }
@@ -203,6 +218,9 @@ impl Test {
             Self::SourceIn(net) => write!(f, "{} {operator}{net}", Field::Source(IpFamily::of(net.addr()))),
             Self::DestinationIn(net) => write!(f, "{} {operator}{net}", Field::Destination(IpFamily::of(net.addr()))),
             Self::InputLinkPrefix(prefix) => write!(f, "iifname {operator}{:?}", format!("{prefix}*")),
+            Self::OutputLinkPrefix(prefix) => write!(f, "oifname {operator}{:?}", format!("{prefix}*")),
+            Self::ForeignSource => write!(f, "fib saddr . iif oif {operator}missing"),
+            Self::VxlanId(id) => write!(f, "@th,96,24 {operator}{id}"),
             Self::Member(fields, set) => write!(f, "{} {operator}@{set}", Joined(fields, " . ")),
             Self::LocalDestination => write!(f, "fib daddr type {operator}local"),
         }
@@ -215,6 +233,9 @@ impl fmt::Display for Statement {
             Self::If(test) => test.print("", f),
             Self::Unless(test) => test.print("!= ", f),
             Self::IfDestinationTranslated => f.write_str("ct status dnat"),
+            Self::IfIptablesSeesDnat => f.write_str("ct state dnat"),
+            Self::Untrack => f.write_str("notrack"),
+            Self::Count => f.write_str("counter"),
             Self::DnatByMap(family, fields, map) => {
                 write!(f, "dnat {} to {} map @{map}", family.pick("ip", "ip6"), Joined(fields, " . "))
             }

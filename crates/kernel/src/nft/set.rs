@@ -3,6 +3,8 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+
 use super::{Joined, Verdict, wire};
 use crate::family::{address_from, octets};
 use crate::netlink::{Message, Payload};
@@ -24,6 +26,8 @@ pub struct Set {
 pub enum SetKind {
     /// Nothing.
     Plain,
+    /// Nothing, and each key is a [`Value::Subnet`] that overlaps no other.
+    Subnets,
     /// A tuple of these types.
     Map(Vec<Type>),
     /// A verdict.
@@ -72,6 +76,8 @@ pub enum Type {
 pub enum Value {
     /// An IP address.
     Address(IpAddr),
+    /// All the addresses of a subnet, as the whole key in a set of [`SetKind::Subnets`].
+    Subnet(IpNet),
     /// A transport protocol.
     Protocol(Protocol),
     /// A port.
@@ -127,6 +133,7 @@ impl Value {
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         match self {
             Self::Address(address) => octets(*address),
+            Self::Subnet(net) => octets(net.network()),
             Self::Protocol(protocol) => vec![*protocol as u8],
             Self::Port(port) => port.to_be_bytes().into(),
             Self::LinkName(name) => name.bytes().chain(std::iter::repeat(0)).take(libc::IFNAMSIZ).collect(),
@@ -178,7 +185,12 @@ impl Set {
         // The kernel demands an id even when the set is only ever referred to by name.
         message.text(wire::SET_NAME, &self.name).be32(wire::SET_ID, 0);
         put_types(message, (wire::SET_KEY_TYPE, wire::SET_KEY_LENGTH), &self.key);
-        message.be32(wire::SET_FLAGS, if self.kind == SetKind::Plain { 0 } else { wire::SET_IS_MAP });
+        let flags = match self.kind {
+            SetKind::Plain => 0,
+            SetKind::Subnets => wire::SET_IS_INTERVAL,
+            SetKind::Map(_) | SetKind::VerdictMap => wire::SET_IS_MAP,
+        };
+        message.be32(wire::SET_FLAGS, flags);
         if let SetKind::Map(types) = &self.kind {
             put_types(message, (wire::SET_DATA_TYPE, wire::SET_DATA_LENGTH), types);
         } else if self.kind == SetKind::VerdictMap {
@@ -192,6 +204,9 @@ impl Set {
 
     pub(super) fn parse(attributes: Payload<'_>) -> Option<Self> {
         let kind = match attributes.get(wire::SET_DATA_TYPE).and_then(Payload::be32) {
+            None if attributes.get(wire::SET_FLAGS).and_then(Payload::be32) == Some(wire::SET_IS_INTERVAL) => {
+                SetKind::Subnets
+            }
             None => SetKind::Plain,
             Some(wire::TYPE_VERDICT) => SetKind::VerdictMap,
             Some(number) => SetKind::Map(parse_types(number)?),
@@ -205,7 +220,7 @@ impl Set {
         Some(Element {
             key: parse_tuple(&self.key, attributes.get(wire::ELEMENT_KEY)?)?,
             mapped: match &self.kind {
-                SetKind::Plain => Mapped::Nothing,
+                SetKind::Plain | SetKind::Subnets => Mapped::Nothing,
                 SetKind::Map(types) => Mapped::Values(parse_tuple(types, data?)?),
                 SetKind::VerdictMap => Mapped::Verdict(Verdict::parse(data?)?),
             },
@@ -215,6 +230,11 @@ impl Set {
 }
 
 impl Element {
+    /// An element of a set that is no map.
+    pub fn plain(key: Value) -> Self {
+        Self { key: vec![key], mapped: Mapped::Nothing, comment: None }
+    }
+
     pub(super) fn encode(&self, message: &mut Message) {
         put_tuple(message, wire::ELEMENT_KEY, &self.key);
         if let Mapped::Values(values) = &self.mapped {
@@ -238,6 +258,7 @@ impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Address(address) => address.fmt(f),
+            Self::Subnet(net) => net.fmt(f),
             Self::Protocol(protocol) => protocol.fmt(f),
             Self::Port(port) => port.fmt(f),
             Self::LinkName(name) => write!(f, "{name:?}"),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Chain, Element, Joined, Rule, Set, SetKind, Table, expression, set, wire};
+use super::{Chain, Element, Joined, Rule, Set, SetKind, Table, expression, set, subnets, wire};
 use crate::Netfilter;
 use crate::error::{Attempt, Result};
 use crate::netlink::{Message, flag};
@@ -19,6 +19,7 @@ pub struct Transaction<'a> {
 #[derive(Debug)]
 enum Change<'a> {
     AddTable,
+    DeleteTable,
     AddSet(&'a Set),
     AddChain(&'a Chain),
     FlushChain(&'a str),
@@ -47,6 +48,16 @@ impl<'a> Transaction<'a> {
             self.push(table, [Change::FlushChain(name)]);
             self.push(table, rules.iter().map(|rule| Change::AddRule { chain: name, rule }));
         }
+    }
+
+    /// Deletes a table with all that is in it, if it exists.
+    pub fn delete_table(&mut self, table: Table) {
+        self.push(table, [Change::AddTable, Change::DeleteTable]);
+    }
+
+    /// Adds a rule at the end of a chain.
+    pub fn append_rule(&mut self, table: Table, chain: &'a str, rule: &'a Rule) {
+        self.push(table, [Change::AddRule { chain, rule }]);
     }
 
     /// Deletes a chain with its rules. It is an error if it is missing, or if anything still leads to it.
@@ -104,6 +115,7 @@ impl Change<'_> {
     fn encode(&self, table: Table) -> Message {
         let (kind, flags) = match self {
             Self::AddTable => (wire::NEW_TABLE, flag::CREATE),
+            Self::DeleteTable => (wire::DEL_TABLE, 0),
             Self::AddSet(_) => (wire::NEW_SET, flag::CREATE),
             Self::AddChain(_) => (wire::NEW_CHAIN, flag::CREATE),
             Self::DeleteChain(_) => (wire::DEL_CHAIN, 0),
@@ -114,7 +126,7 @@ impl Change<'_> {
         };
         let mut message = table.request(kind, flags);
         match *self {
-            Self::AddTable => {}
+            Self::AddTable | Self::DeleteTable => {}
             Self::AddSet(set) => set.encode(&mut message),
             Self::AddChain(chain) => encode_chain(&mut message, chain),
             Self::FlushChain(chain) => _ = message.text(wire::RULE_CHAIN, chain),
@@ -149,6 +161,7 @@ fn encode_elements(message: &mut Message, set: &str, elements: &[Element], encod
     message.text(wire::ELEMENTS_SET, set).nest(wire::ELEMENTS_LIST, |list| {
         for element in elements {
             list.nest(wire::LIST_ITEM, |item| encode(element, item));
+            subnets::put_end(list, &element.key);
         }
     });
 }
@@ -160,10 +173,12 @@ impl fmt::Display for Line<'_> {
         let table = self.0;
         match self.1 {
             Change::AddTable => write!(f, "add table {table}"),
+            Change::DeleteTable => write!(f, "delete table {table}"),
             Change::AddSet(Set { name, key, kind }) => {
                 let key = Joined(key, " . ");
                 match kind {
                     SetKind::Plain => write!(f, "add set {table} {name} {{ type {key}; }}"),
+                    SetKind::Subnets => write!(f, "add set {table} {name} {{ type {key}; flags interval; }}"),
                     SetKind::Map(to) => write!(f, "add map {table} {name} {{ type {key} : {}; }}", Joined(to, " . ")),
                     SetKind::VerdictMap => write!(f, "add map {table} {name} {{ type {key} : verdict; }}"),
                 }

@@ -7,6 +7,8 @@ pub const BATCH_BEGIN: u16 = 16;
 pub const BATCH_END: u16 = 17;
 
 pub const NEW_TABLE: u8 = 0;
+pub const GET_TABLE: u8 = 1;
+pub const DEL_TABLE: u8 = 2;
 pub const NEW_CHAIN: u8 = 3;
 pub const GET_CHAIN: u8 = 4;
 pub const DEL_CHAIN: u8 = 5;
@@ -15,14 +17,18 @@ pub const GET_RULE: u8 = 7;
 pub const DEL_RULE: u8 = 8;
 pub const NEW_SET: u8 = 9;
 pub const GET_SET: u8 = 10;
+pub const DEL_SET: u8 = 11;
 pub const NEW_ELEMENTS: u8 = 12;
 pub const GET_ELEMENTS: u8 = 13;
 pub const DEL_ELEMENTS: u8 = 14;
+pub const DESTROY_TABLE: u8 = 26;
+pub const DESTROY_ELEMENTS: u8 = 30;
 
 pub const LIST_ITEM: u16 = 1;
 
 pub const CHAIN_NAME: u16 = 3;
 pub const CHAIN_HOOK: u16 = 4;
+pub const CHAIN_POLICY: u16 = 5;
 pub const CHAIN_TYPE: u16 = 7;
 pub const HOOK_NUMBER: u16 = 1;
 pub const HOOK_PRIORITY: u16 = 2;
@@ -46,6 +52,7 @@ pub const SET_DATA_TYPE: u16 = 6;
 pub const SET_DATA_LENGTH: u16 = 7;
 pub const SET_ID: u16 = 10;
 pub const SET_USERDATA: u16 = 13;
+pub const SET_IS_INTERVAL: u32 = 0x4;
 pub const SET_IS_MAP: u32 = 0x8;
 pub const TYPE_VERDICT: u32 = 0xffff_ff00;
 
@@ -53,7 +60,9 @@ pub const ELEMENTS_SET: u16 = 2;
 pub const ELEMENTS_LIST: u16 = 3;
 pub const ELEMENT_KEY: u16 = 1;
 pub const ELEMENT_DATA: u16 = 2;
+pub const ELEMENT_FLAGS: u16 = 3;
 pub const ELEMENT_USERDATA: u16 = 6;
+pub const ELEMENT_ENDS_INTERVAL: u32 = 1;
 
 pub const DATA_VALUE: u16 = 1;
 pub const DATA_VERDICT: u16 = 2;

@@ -19,7 +19,10 @@ const IFADDRMSG_BYTES: usize = 8;
 pub struct Address {
     /// The address, with the prefix length of its subnet.
     pub net: IpNet,
+    /// The index of its link.
+    pub link: u32,
     flags: u32,
+    scope: u8,
 }
 
 impl Address {
@@ -33,10 +36,21 @@ impl Address {
         self.flags & IFA_F_DADFAILED != 0
     }
 
-    fn parse(message: Payload<'_>) -> Option<Self> {
+    /// Whether it means something beyond its link.
+    pub fn is_global(&self) -> bool {
+        self.scope == libc::RT_SCOPE_UNIVERSE
+    }
+
+    /// Whether it is only an addition to the link's main address: secondary, temporary or deprecated.
+    pub fn is_auxiliary(&self) -> bool {
+        self.flags & (libc::IFA_F_SECONDARY | libc::IFA_F_DEPRECATED) != 0
+    }
+
+    pub(crate) fn parse(message: Payload<'_>) -> Option<Self> {
         let attributes = message.after(IFADDRMSG_BYTES);
         let address = attributes.get(IFA_LOCAL).or_else(|| attributes.get(IFA_ADDRESS))?.address()?;
-        Some(Self { net: IpNet::new(address, message.u8_at(1)?).ok()?, flags: message.u8_at(2)?.into() })
+        let net = IpNet::new(address, message.u8_at(1)?).ok()?;
+        Some(Self { net, link: message.u32_at(4)?, flags: message.u8_at(2)?.into(), scope: message.u8_at(3)? })
     }
 }
 
@@ -57,6 +71,13 @@ impl Rtnl {
         let is_wanted = |address: &Address| family.is_none_or(|family| IpFamily::of(address.net.addr()) == family);
         let addresses = self.0.dump(request, |message| Address::parse(message).filter(is_wanted));
         addresses.doing(|| format!("list the addresses of link {link}"))
+    }
+
+    /// The addresses of every link.
+    pub fn all_addresses(&self) -> Result<Vec<Address>> {
+        self.0
+            .dump(Message::new(RTM_GETADDR, 0, &[0; IFADDRMSG_BYTES]), Address::parse)
+            .doing(|| "list addresses".into())
     }
 
     /// Adds an address, unless the link has it.

@@ -14,7 +14,7 @@ use super::bridge::PortFlags;
 use super::settings::Ipv4Setting;
 use crate::error::{Attempt, Result};
 use crate::netlink::{Message, Payload, flag};
-use crate::{Mac, Namespace};
+use crate::{Mac, Namespace, Vxlan};
 
 const IFINFOMSG_BYTES: usize = 16;
 const IFF_UP: u32 = libc::IFF_UP as u32;
@@ -77,6 +77,8 @@ pub struct Link {
     pub port: Option<PortFlags>,
     /// Whether it is a bridge that filters by VLAN.
     pub filters_vlans: bool,
+    /// Its settings as a tunnel, if it is one with a source address.
+    pub vxlan: Option<Vxlan>,
     /// Its IPv6 state; `None` if the kernel has none for it.
     pub ipv6: Option<LinkIpv6>,
     /// Whether it carries packets from and to 127.0.0.0/8.
@@ -123,7 +125,7 @@ impl Link {
         self.flags & IFF_LOOPBACK != 0
     }
 
-    fn parse(message: Payload<'_>) -> Option<Self> {
+    pub(crate) fn parse(message: Payload<'_>) -> Option<Self> {
         let attributes = message.after(IFINFOMSG_BYTES);
         let info = attributes.get(IFLA_LINKINFO).unwrap_or_default();
         let kind = info.get(IFLA_INFO_KIND).unwrap_or_default().text();
@@ -137,6 +139,7 @@ impl Link {
             port: info.get(IFLA_INFO_SLAVE_DATA).filter(|_| is_bridge_port).map(PortFlags::parse),
             filters_vlans: kind == "bridge"
                 && info.descend(&[IFLA_INFO_DATA, IFLA_BR_VLAN_FILTERING]).is_some_and(Payload::is_set),
+            vxlan: info.get(IFLA_INFO_DATA).filter(|_| kind == "vxlan").and_then(Vxlan::parse),
             ipv6: attributes.descend(&[IFLA_AF_SPEC, libc::AF_INET6 as u16]).and_then(LinkIpv6::parse),
             routes_localnet: Ipv4Setting::RouteLocalnet.is_on(attributes),
             flags: message.u32_at(8)?,
@@ -184,6 +187,8 @@ pub enum LinkKind<'a> {
     Ifb,
     /// One end of a pair. Both get the same MTU.
     Veth(VethPeer<'a>),
+    /// A tunnel.
+    Vxlan(Vxlan),
 }
 
 /// The other end of a new veth. It starts down.
@@ -244,6 +249,7 @@ impl LinkKind<'_> {
             Self::Bridge { .. } => "bridge",
             Self::Ifb => "ifb",
             Self::Veth(_) => "veth",
+            Self::Vxlan(_) => "vxlan",
         }
     }
 
@@ -252,6 +258,7 @@ impl LinkKind<'_> {
             info.text(IFLA_INFO_KIND, self.name()).nest(IFLA_INFO_DATA, |data| match self {
                 Self::Bridge { filters_vlans: true } => _ = data.u8(IFLA_BR_VLAN_FILTERING, 1),
                 Self::Veth(peer) => peer.encode(mtu, data),
+                Self::Vxlan(tunnel) => tunnel.encode(data),
                 Self::Bridge { .. } | Self::Ifb => {}
             });
         });
@@ -319,6 +326,18 @@ impl Rtnl {
         link.kind.encode(link.settings.mtu, request.text(IFLA_IFNAME, link.name));
         self.0.execute(request).doing(|| format!("create {} {:?}", link.kind.name(), link.name))?;
         self.existing_link(link.name)
+    }
+
+    /// Whether the kernel has, or can load, the driver `veth`, `vxlan` or `ifb`. Nothing is created.
+    pub fn has_driver(&self, kind: &str) -> Result<bool> {
+        // Each of them refuses this address, and so shows that it exists.
+        let mut request = LinkChange::default().request(flag::CREATE | flag::EXCLUSIVE, 0);
+        request.bytes(IFLA_ADDRESS, &[0]).nest(IFLA_LINKINFO, |info| _ = info.text(IFLA_INFO_KIND, kind));
+        match self.0.execute(request).doing(|| format!("look for the link driver {kind}")) {
+            Err(error) if error.is_unsupported() => Ok(false),
+            Err(error) if error.errno() != libc::EINVAL => Err(error),
+            _ => Ok(true),
+        }
     }
 
     /// Changes a link's settings.

@@ -3,10 +3,12 @@
 pub mod address;
 pub mod bridge;
 pub mod link;
+pub mod main_table;
 pub mod neighbour;
 pub mod route;
 pub mod settings;
 pub mod tc;
+pub mod vxlan;
 
 use std::os::fd::AsFd;
 

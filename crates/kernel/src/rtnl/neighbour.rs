@@ -2,24 +2,98 @@
 
 use std::net::IpAddr;
 
-use libc::{NDA_DST, RTM_GETNEIGH};
+use libc::{NDA_DST, NDA_IFINDEX, NDA_LLADDR, NTF_SELF, NUD_PERMANENT, RTM_DELNEIGH, RTM_GETNEIGH, RTM_NEWNEIGH};
 
 use super::Rtnl;
 use super::link::LinkId;
-use crate::IpFamily;
 use crate::error::{Attempt, Result};
-use crate::netlink::Message;
+use crate::netlink::{Message, Payload, flag};
+use crate::{IpFamily, Mac};
+
+const NDMSG_BYTES: usize = 12;
+const AF_BRIDGE: u8 = libc::AF_BRIDGE as u8;
+
+/// An entry that never expires.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Neighbour {
+    /// Packets for this address go to this MAC.
+    Host(IpAddr, Mac),
+    /// On a VXLAN link, frames for this MAC go to the tunnel's end at this address.
+    Remote(Mac, IpAddr),
+}
+
+impl Neighbour {
+    /// With the index of its link. An entry that is not permanent has been learnt, and is none of ours.
+    pub(crate) fn parse(message: Payload<'_>) -> Option<(u32, Self)> {
+        Self::parse_removed(message).filter(|_| message.u16_at(8).is_some_and(|state| state & NUD_PERMANENT != 0))
+    }
+
+    /// As [`Neighbour::parse`], in any state. The MAC is zero if the kernel has already forgotten it.
+    pub(crate) fn parse_removed(message: Payload<'_>) -> Option<(u32, Self)> {
+        let attributes = message.after(NDMSG_BYTES);
+        let address = attributes.get(NDA_DST)?.address()?;
+        let mac = Mac(attributes.get(NDA_LLADDR).and_then(|mac| mac.array_at(0)).unwrap_or_default());
+        let entry = if message.u8_at(0)? == AF_BRIDGE { Self::Remote(mac, address) } else { Self::Host(address, mac) };
+        Some((message.u32_at(4)?, entry))
+    }
+
+    fn request(self, kind: u16, flags: u16, link: &LinkId) -> Message {
+        let (header, address, mac) = match self {
+            Self::Host(address, mac) => {
+                (ndmsg(IpFamily::of(address).number(), link.index, NUD_PERMANENT, 0), address, mac)
+            }
+            Self::Remote(mac, address) => (ndmsg(AF_BRIDGE, link.index, NUD_PERMANENT, NTF_SELF), address, mac),
+        };
+        let mut request = Message::new(kind, flags, &header);
+        request.address(NDA_DST, address).bytes(NDA_LLADDR, &mac.0);
+        request
+    }
+}
+
+impl std::fmt::Display for Neighbour {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Host(address, mac) => write!(f, "neighbour {address} at {mac}"),
+            Self::Remote(mac, address) => write!(f, "forwarding entry {mac} at {address}"),
+        }
+    }
+}
 
 impl Rtnl {
     /// Whether the host has heard from `address` on `link`, or asked for it, and not yet forgotten.
     pub fn remembers_neighbour(&self, link: &LinkId, address: IpAddr) -> Result<bool> {
-        let mut request = Message::new(RTM_GETNEIGH, 0, &ndmsg(IpFamily::of(address).number(), link));
+        let mut request = Message::new(RTM_GETNEIGH, 0, &ndmsg(IpFamily::of(address).number(), link.index, 0, 0));
         request.address(NDA_DST, address);
         let entry = self.0.get(request, |_| Some(())).or_missing();
         entry.map(|entry| entry.is_some()).doing(|| format!("look up neighbour {address} on link {link}"))
     }
+
+    /// The permanent entries of a link.
+    pub fn neighbours(&self, link: &LinkId) -> Result<Vec<Neighbour>> {
+        let mut hosts = Message::new(RTM_GETNEIGH, 0, &ndmsg(0, 0, 0, 0));
+        hosts.u32(NDA_IFINDEX, link.index);
+        let mut entries = Vec::new();
+        for request in [hosts, Message::new(RTM_GETNEIGH, 0, &ndmsg(AF_BRIDGE, link.index, 0, 0))] {
+            let found = self.0.dump(request, |message| Neighbour::parse(message).map(|(_, entry)| entry));
+            entries.extend(found.doing(|| format!("list the neighbours of link {link}"))?);
+        }
+        Ok(entries)
+    }
+
+    /// Adds an entry, in place of any other for its first part.
+    pub fn put_neighbour(&self, link: &LinkId, entry: Neighbour) -> Result<()> {
+        let request = entry.request(RTM_NEWNEIGH, flag::CREATE | flag::REPLACE, link);
+        self.0.execute(request).doing(|| format!("add {entry} on link {link}"))
+    }
+
+    /// Removes the entry for the first part of this one, if there is any.
+    pub fn delete_neighbour(&self, link: &LinkId, entry: Neighbour) -> Result<()> {
+        let removal = self.0.execute(entry.request(RTM_DELNEIGH, 0, link));
+        removal.or_missing().map(drop).doing(|| format!("remove {entry} from link {link}"))
+    }
 }
 
-fn ndmsg(family: u8, link: &LinkId) -> Vec<u8> {
-    [[family, 0, 0, 0], link.index.to_ne_bytes(), [0; 4]].concat()
+fn ndmsg(family: u8, link: u32, state: u16, flags: u8) -> Vec<u8> {
+    let [state_0, state_1] = state.to_ne_bytes();
+    [[family, 0, 0, 0], link.to_ne_bytes(), [state_0, state_1, flags, 0]].concat()
 }

@@ -16,7 +16,7 @@ use crate::IpFamily;
 use crate::error::{Attempt, Result};
 use crate::netlink::{Message, Payload, flag};
 
-const RTMSG_BYTES: usize = 12;
+pub(super) const RTMSG_BYTES: usize = 12;
 const RTNEXTHOP_BYTES: usize = 8;
 const RTA_VIA: u16 = 18;
 

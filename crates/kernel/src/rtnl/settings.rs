@@ -35,6 +35,12 @@ impl Ipv4Setting {
     }
 }
 
+/// Whether a notice says that forwarding is off for all links.
+pub(crate) fn stops_forwarding(message: Payload<'_>) -> bool {
+    let value = |kind| message.after(NETCONFMSG_BYTES).get(kind).and_then(Payload::u32);
+    value(NETCONFA_IFINDEX) == Some(NETCONFA_IFINDEX_ALL) && value(NETCONFA_FORWARDING) == Some(0)
+}
+
 impl Rtnl {
     /// Turns one of a link's IPv4 settings on.
     pub fn enable(&self, link: &LinkId, setting: Ipv4Setting) -> Result<()> {

@@ -40,7 +40,8 @@ pub fn remove(chains: &ContainerChains<'_>) -> Result<()> {
 }
 
 fn is_mentioned(family: IpFamily, chains: &ContainerChains<'_>) -> Result<bool> {
-    Ok(xtables::nat_table_mentions(family, &chains.only().unwrap_or_else(|| chains.network_mark()))?)
+    let mark = chains.only().unwrap_or_else(|| chains.network_mark());
+    Ok(xtables::LegacyTable::read(family, "nat")?.is_some_and(|table| table.mentions(&mark)))
 }
 
 /// A plain `iptables` may be the nft variant, which cannot see these rules.

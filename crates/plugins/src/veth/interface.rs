@@ -80,7 +80,7 @@ impl Wiring<'_> {
                 Sysctl::of_link(family, &link.id.name, "disable_ipv6").set(0)?;
             }
         }
-        forwarding::enable(self.host, family)
+        Ok(self.host.enable_forwarding(family)?)
     }
 }
 

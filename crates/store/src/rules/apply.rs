@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use cni::Code;
-use kernel::nft::{Chain, Element, StoredRule, Table, Transaction};
+use kernel::nft::{Chain, Element, Table, Transaction};
 
 use super::host_ports::Translation;
 use super::{Feature, Part, plan};
@@ -20,6 +20,14 @@ struct Elements {
     table: Table,
     set: String,
     elements: Vec<Element>,
+}
+
+/// What to do where another attachment's element stands in the way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rivals {
+    /// Take its place, unless it is a live pod's host port.
+    Displace,
+    Spare,
 }
 
 impl Node {
@@ -37,10 +45,24 @@ impl Node {
         }
         if !self.incomplete(&parts)?.is_empty() || self.netfilter()?.commit(&additions).is_err() {
             let _lock = self.store.lock_rules()?;
-            retry(|| self.converge(&parts))?;
+            retry(|| self.converge(&parts, Rivals::Displace))?;
         }
         self.forget_flows_missing(parts.iter().flat_map(|part| &part.sets).flat_map(|(_, elements)| elements));
         Ok(())
+    }
+
+    /// Puts back what a record calls for and the kernel has lost, and returns whether anything was.
+    ///
+    /// It takes nothing from another attachment, which may have displaced this one for good reason.
+    pub fn restore_rules(&self, record: &Record) -> Result<bool> {
+        if !record.has_rules() || self.missing_rule(record, Feature::ALL)?.is_none() {
+            return Ok(false);
+        }
+        let parts = plan(record, Feature::ALL);
+        let _lock = self.store.lock_rules()?;
+        let is_restored = retry(|| self.converge(&parts, Rivals::Spare))?;
+        self.forget_flows_missing(parts.iter().flat_map(|part| &part.sets).flat_map(|(_, elements)| elements));
+        Ok(is_restored)
     }
 
     /// Removes the elements that a record calls for, unless another pod has taken them over.
@@ -120,21 +142,24 @@ impl Node {
         let mut incomplete = Vec::new();
         for group in parts.chunk_by(|a, b| a.table == b.table) {
             let stored = self.netfilter()?.rules(group[0].table, None)?;
-            let broken = |part: &'a Part| Some((part, part.chains.iter().find(|chain| !is_intact(chain, &stored))?));
+            let broken = |part: &'a Part| Some((part, part.chains.iter().find(|chain| !chain.is_intact(&stored))?));
             incomplete.extend(group.iter().filter_map(broken));
         }
         Ok(incomplete)
     }
 
     /// Declares what is incomplete, and replaces whatever stands where the plan's elements belong.
-    fn converge(&self, parts: &[Part]) -> Result<()> {
+    /// Returns whether there was anything to do.
+    fn converge(&self, parts: &[Part], rivals: Rivals) -> Result<bool> {
         let mut changes = Vec::new();
         for Part { table, sets, .. } in parts {
             for (set, wanted) in sets {
                 let (mut stale, mut fresh) = (Vec::new(), Vec::new());
                 for element in wanted {
                     let present = self.netfilter()?.element(*table, set, &element.key)?;
-                    if present.as_ref() != Some(element) {
+                    let is_rivals = |present: &Element| owner(present).is_some() && present.comment != element.comment;
+                    let is_spared = rivals == Rivals::Spare && present.as_ref().is_some_and(is_rivals);
+                    if present.as_ref() != Some(element) && !is_spared {
                         present.iter().try_for_each(|present| self.check_displaceable(present, element))?;
                         stale.extend(present);
                         fresh.push(element.clone());
@@ -151,7 +176,8 @@ impl Node {
             transaction.delete_elements(*table, set, stale);
             transaction.create_elements(*table, set, fresh);
         }
-        Ok(self.netfilter()?.commit(&transaction)?)
+        self.netfilter()?.commit(&transaction)?;
+        Ok(!transaction.is_empty())
     }
 
     /// Every other element is keyed by the pod's own address or link, which nobody else can rightly hold.
@@ -190,11 +216,6 @@ impl Node {
 
 fn owner(element: &Element) -> Option<Key> {
     Key::parse(element.comment.as_ref()?)
-}
-
-fn is_intact(chain: &Chain, stored: &[StoredRule]) -> bool {
-    let comments = stored.iter().filter(|rule| rule.chain == chain.name).map(|rule| rule.comment.clone());
-    comments.eq(chain.rules.iter().map(|rule| Some(rule.comment())))
 }
 
 fn retry<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {

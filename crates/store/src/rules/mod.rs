@@ -16,6 +16,9 @@ use crate::{Key, Record};
 const INET: Table = Table { family: Family::Inet, name: "podwire" };
 const BRIDGE: Table = Table { family: Family::Bridge, name: "podwire" };
 
+/// The tables in which pods have their elements.
+pub const TABLES: [Table; 2] = [INET, BRIDGE];
+
 /// The priorities that `nft` calls `raw`, `dstnat` and `srcnat`.
 const BEFORE_TRACKING: i32 = -300;
 const DESTINATION_NAT: i32 = -100;
