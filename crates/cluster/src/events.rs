@@ -83,6 +83,20 @@ impl Recorder {
 
     /// Logs a warning and sends its Event, unless it has just been given.
     pub fn warn(&mut self, warning: Warning) {
+        let Some(digest) = self.note(&warning) else { return };
+        // With a full queue the log must do, until the problem is next noticed.
+        if self.queue.try_send((warning, digest)).is_err() {
+            self.recent.remove(&digest);
+        }
+    }
+
+    /// As [`Recorder::warn`], but leaves the Event to others who see the same.
+    pub fn log(&mut self, warning: &Warning) {
+        self.note(warning);
+    }
+
+    /// Logs and counts a warning, and returns its digest, unless it has just been given.
+    fn note(&mut self, warning: &Warning) -> Option<u64> {
         let mut hasher = DefaultHasher::new();
         warning.hash(&mut hasher);
         let (digest, now) = (hasher.finish(), Instant::now());
@@ -91,15 +105,13 @@ impl Recorder {
             self.last_swept = now;
         }
         if self.recent.get(&digest).is_some_and(|given| now - *given < QUIET_PERIOD) {
-            return;
+            return None;
         }
-        let Warning { subject, reason, message } = &warning;
+        self.recent.insert(digest, now);
+        let Warning { subject, reason, message } = warning;
         warn!(kind = subject.kind, name = subject.name, reason, "{message}");
         self.counts.get_or_create(&[("reason", reason)]).inc();
-        // With a full queue the log must do, until the problem is next noticed.
-        if self.queue.try_send((warning, digest)).is_ok() {
-            self.recent.insert(digest, now);
-        }
+        Some(digest)
     }
 }
 

@@ -12,7 +12,7 @@ mod status;
 mod watch;
 
 pub use api::{Api, Error, Patch, Result};
-pub use backoff::backoff;
+pub use backoff::{backoff, until};
 pub use connection::{ConnectError, Connection};
 pub use events::{Recorder, Subject, Warning};
 pub use object::{Labels, Meta, Object};

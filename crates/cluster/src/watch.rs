@@ -31,6 +31,17 @@ pub enum Change<T> {
     Deleted(T),
 }
 
+impl<T> Change<T> {
+    /// The same change, of converted objects.
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Change<U> {
+        match self {
+            Self::Listed(objects) => Change::Listed(objects.into_iter().map(convert).collect()),
+            Self::Applied(object) => Change::Applied(convert(object)),
+            Self::Deleted(object) => Change::Deleted(convert(object)),
+        }
+    }
+}
+
 /// The objects at a path, such as `/api/v1/nodes`.
 #[derive(Clone)]
 pub struct Collection {

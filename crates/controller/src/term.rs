@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cluster::{Api, Change, Collection, Recorder, Warning};
+use cluster::{Api, Change, Collection, Recorder, Warning, until};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{JoinError, JoinSet};
-use tokio::time::{Interval, MissedTickBehavior, interval_at, sleep_until};
+use tokio::time::{Interval, MissedTickBehavior, interval_at};
 use tracing::info;
 
 use crate::election::Candidate;
@@ -158,13 +158,6 @@ async fn first_list<T>(changes: &mut mpsc::Receiver<Change<T>>) -> Vec<T> {
     match changes.recv().await {
         Some(Change::Listed(objects)) => objects,
         _ => unreachable!("a collection is followed for as long as anyone listens, and starts with a list"),
-    }
-}
-
-async fn until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => sleep_until(deadline.into()).await,
-        None => std::future::pending().await,
     }
 }
 

@@ -20,15 +20,23 @@ pub struct ClusterFlags {
 }
 
 impl ClusterFlags {
-    /// Runs `work` to its end, on this thread alone: all of it waits far more than it computes.
-    pub fn run<T>(self, work: impl AsyncFnOnce(Api) -> Result<T>) -> Result<T> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
-        let connection = Connection { kubeconfig: self.kubeconfig, api_server: self.api_server };
-        let outcome = runtime.block_on(async { work(connection.open().await?).await });
-        // A name look-up cannot be cancelled, and is not worth waiting for.
-        runtime.shutdown_background();
-        outcome
+    pub fn connection(self) -> Connection {
+        Connection { kubeconfig: self.kubeconfig, api_server: self.api_server }
     }
+
+    /// Reads the credentials, and runs `work` to its end.
+    pub fn run<T>(self, work: impl AsyncFnOnce(Api) -> Result<T>) -> Result<T> {
+        block_on(async { work(self.connection().open().await?).await })
+    }
+}
+
+/// Runs `work` on this thread alone: all of it waits far more than it computes.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
+    let outcome = runtime.block_on(work);
+    // A name look-up cannot be cancelled, and is not worth waiting for.
+    runtime.shutdown_background();
+    outcome
 }
 
 fn server_url(text: &str) -> Result<Uri, &'static str> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum};
-use controller::Election;
+use controller::{Election, Ranges};
 use prometheus_client::registry::Registry;
 
 use super::cluster_flags::ClusterFlags;
@@ -59,8 +59,7 @@ enum AllocatorType {
 impl Controller {
     pub fn execute(self) -> Result<()> {
         let AllocatorType::RangeAllocator = self.cidr_allocator_type;
-        let ranges = self.ranges.ranges().check().map_err(WrongUsage::from_error)?;
-        let election = self.election()?;
+        let (ranges, election) = self.check()?;
         self.daemon.start_logging();
         self.cluster.run(async |api| {
             let (stop, mut registry) = (stop_signal()?, Registry::default());
@@ -69,6 +68,11 @@ impl Controller {
             controller.run(stop).await;
             Ok(())
         })
+    }
+
+    /// Checks the flags against each other. `podwire manifest` asks too, before any pod does.
+    pub(super) fn check(&self) -> Result<(Ranges, Option<Election>), WrongUsage> {
+        Ok((self.ranges.ranges().check().map_err(WrongUsage::from_error)?, self.election()?))
     }
 
     fn election(&self) -> Result<Option<Election>, WrongUsage> {

@@ -1,14 +1,21 @@
 //! The command line: one module for each command.
 
+mod agent;
 mod cluster_flags;
 mod controller;
 mod daemon_flags;
 mod install_cni;
+mod manifest;
 mod network_flags;
+mod node_flags;
+mod passed_flags;
 mod range_flags;
 mod ranges;
+mod repair;
 mod run;
+mod status;
 mod trial;
+mod uninstall;
 mod values;
 
 use std::process::ExitCode;
@@ -44,8 +51,13 @@ enum Command {
     Try(trial::Try),
     Run(run::Run),
     InstallCni(install_cni::InstallCni),
+    Manifest(manifest::Manifest),
     Controller(controller::Controller),
     Ranges(ranges::Ranges),
+    Agent(agent::Agent),
+    Status(status::Status),
+    Repair(repair::Repair),
+    Uninstall(uninstall::Uninstall),
 }
 
 impl Podwire {
@@ -54,8 +66,13 @@ impl Podwire {
             Command::Try(command) => command.execute(),
             Command::Run(command) => return command.execute(),
             Command::InstallCni(command) => command.execute(),
+            Command::Manifest(command) => command.execute(),
             Command::Controller(command) => command.execute(),
             Command::Ranges(command) => command.execute(),
+            Command::Agent(command) => command.execute(),
+            Command::Status(command) => command.execute(),
+            Command::Repair(command) => command.execute(),
+            Command::Uninstall(command) => command.execute(),
         };
         let Err(error) = outcome else { return ExitCode::SUCCESS };
         output::complain(&error);

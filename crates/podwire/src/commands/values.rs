@@ -23,3 +23,10 @@ pub fn object_name(text: &str) -> Result<String, &'static str> {
     let is_valid = text.len() <= 253 && text.split('.').all(is_label);
     is_valid.then(|| text.to_owned()).ok_or("use lower-case letters and digits, with '-' or '.' between them")
 }
+
+/// A name that the kernel accepts for a link.
+pub fn link_name(text: &str) -> Result<String, &'static str> {
+    let is_forbidden = |c: char| c.is_whitespace() || matches!(c, '/' | ':');
+    let is_valid = (1..16).contains(&text.len()) && !matches!(text, "." | "..") && !text.contains(is_forbidden);
+    is_valid.then(|| text.to_owned()).ok_or("write the name of a link, of at most 15 bytes, like eth0")
+}

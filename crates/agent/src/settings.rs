@@ -1,0 +1,81 @@
+//! What an operator can choose.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+/// How pod traffic gets from node to node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    /// Through the tunnel, except on a segment that is known to carry pod addresses.
+    #[default]
+    Auto,
+    /// By a route to each node, all of which must be on one segment.
+    Direct,
+    /// Through the tunnel.
+    Vxlan,
+    /// By someone else's routes, such as a cloud's.
+    None,
+}
+
+impl Backend {
+    pub(crate) fn has_tunnel(self) -> bool {
+        matches!(self, Self::Auto | Self::Vxlan)
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Auto => "auto",
+            Self::Direct => "direct",
+            Self::Vxlan => "vxlan",
+            Self::None => "none",
+        })
+    }
+}
+
+/// The agent's flags about the network. They are part of the saved state.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[allow(missing_docs, reason = "each is the flag of its name")]
+pub struct Settings {
+    pub node_name: String,
+    pub backend: Backend,
+    pub interface: Option<String>,
+    pub mtu: Option<u32>,
+    pub cluster_cidr: Vec<IpNet>,
+    pub non_masquerade_cidr: Vec<IpNet>,
+    pub vxlan_id: u32,
+    pub vxlan_port: u16,
+    pub vxlan_checksum_offload: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            node_name: String::new(),
+            backend: Backend::Auto,
+            interface: None,
+            mtu: None,
+            cluster_cidr: Vec::new(),
+            non_masquerade_cidr: Vec::new(),
+            // The only port, and the lowest identifier, that Windows accepts.
+            vxlan_id: 4096,
+            vxlan_port: 4789,
+            vxlan_checksum_offload: true,
+        }
+    }
+}
+
+/// Where the container runtime looks.
+#[derive(Clone, Debug)]
+pub struct Folders {
+    /// For plugins.
+    pub bin: PathBuf,
+    /// For configs.
+    pub conf: PathBuf,
+}

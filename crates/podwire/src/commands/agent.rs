@@ -1,0 +1,108 @@
+//! `podwire agent`.
+
+use agent::Settings;
+use anyhow::Result;
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args, ValueEnum, value_parser};
+use ipnet::IpNet;
+use prometheus_client::registry::Registry;
+
+use super::cluster_flags::ClusterFlags;
+use super::daemon_flags::{DaemonFlags, stop_signal};
+use super::node_flags::{FolderFlags, NodeName};
+use super::values;
+
+/// Give this node's pods their network, and keep it in repair
+///
+/// `podwire manifest` runs it on every node. Stopping it changes nothing: pods keep their traffic.
+#[derive(Debug, Args)]
+pub struct Agent {
+    /// How traffic gets to other nodes
+    #[arg(long, value_name = "BACKEND", value_enum, default_value_t)]
+    backend: Backend,
+
+    /// The link to the other nodes [default: the one with the Node's InternalIP]
+    #[arg(long, value_name = "LINK", value_parser = values::link_name)]
+    interface: Option<String>,
+
+    /// The pods' MTU [default: that of the link, less the tunnel's headers]
+    #[arg(long, value_name = "BYTES", value_parser = value_parser!(u32).range(576..=65535))]
+    mtu: Option<u32>,
+
+    /// The pods' range; traffic to it is not masqueraded, even where no Node has it yet
+    #[arg(long, value_name = "CIDR[,CIDR]", value_delimiter = ',', value_parser = values::cidr)]
+    cluster_cidr: Vec<IpNet>,
+
+    /// Other destinations to which pods keep their address; 0.0.0.0/0 turns masquerade off
+    #[arg(long, value_name = "CIDR[,CIDR]", value_delimiter = ',', value_parser = values::cidr)]
+    non_masquerade_cidr: Vec<IpNet>,
+
+    /// The tunnel's UDP port, which must be the same on every node
+    #[arg(long, value_name = "PORT", default_value_t = Settings::default().vxlan_port)]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    vxlan_port: u16,
+
+    /// The tunnel's network identifier, which must be the same on every node
+    #[arg(long, value_name = "VNI", default_value_t = Settings::default().vxlan_id)]
+    #[arg(value_parser = value_parser!(u32).range(1..1 << 24))]
+    vxlan_id: u32,
+
+    /// Leave the tunnel's checksums to the network card; turn it off only if the card corrupts them
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_value_t = true, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    vxlan_checksum_offload: bool,
+
+    /// At start, remove the configs, links, leases and rules that another pod network has left
+    #[arg(long)]
+    clear_leftovers: bool,
+
+    #[command(flatten)]
+    node: NodeName,
+    #[command(flatten)]
+    folders: FolderFlags,
+    #[command(flatten)]
+    cluster: ClusterFlags,
+    #[command(flatten)]
+    daemon: DaemonFlags,
+}
+
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
+enum Backend {
+    /// VXLAN, except between nodes on one segment that is shown to carry pod addresses
+    #[default]
+    Auto,
+    /// Routes; all nodes must be on one segment
+    Direct,
+    /// VXLAN
+    Vxlan,
+    /// Nothing; the cloud or the network routes pod ranges
+    None,
+}
+
+impl Agent {
+    pub fn execute(self) -> Result<()> {
+        let settings = Settings {
+            node_name: self.node.or_hostname()?,
+            backend: match self.backend {
+                Backend::Auto => agent::Backend::Auto,
+                Backend::Direct => agent::Backend::Direct,
+                Backend::Vxlan => agent::Backend::Vxlan,
+                Backend::None => agent::Backend::None,
+            },
+            interface: self.interface,
+            mtu: self.mtu,
+            cluster_cidr: self.cluster_cidr.iter().map(IpNet::trunc).collect(),
+            non_masquerade_cidr: self.non_masquerade_cidr.iter().map(IpNet::trunc).collect(),
+            vxlan_id: self.vxlan_id,
+            vxlan_port: self.vxlan_port,
+            vxlan_checksum_offload: self.vxlan_checksum_offload,
+        };
+        self.daemon.start_logging();
+        self.cluster.run(async |api| {
+            let (stop, mut registry) = (stop_signal()?, Registry::default());
+            let agent = agent::Agent::new(api, settings, self.folders.get(), self.clear_leftovers, &mut registry)?;
+            self.daemon.serve_status(registry, agent.readiness()).await?;
+            Ok(agent.run(stop).await?)
+        })
+    }
+}

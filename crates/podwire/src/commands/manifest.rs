@@ -1,0 +1,107 @@
+//! `podwire manifest`.
+
+use anyhow::Result;
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args, value_parser};
+use manifest::{Allowance, StatusAddress};
+
+use super::WrongUsage;
+use super::agent::Agent;
+use super::controller::Controller;
+use super::passed_flags::{PassedFlags, parse};
+use super::uninstall::Uninstall;
+use crate::output;
+
+const DEFAULT_CLUSTER_CIDR: &str = "10.244.0.0/16";
+
+/// Print the Kubernetes objects that install podwire
+///
+/// Pipe them to `kubectl apply -f -`. Flags of the agent and the controller are checked, and passed on to them.
+#[derive(Debug, Args)]
+pub struct Manifest {
+    /// The image that the pods run; the default is the one in podwire-image.tar
+    #[arg(long, value_name = "NAME", default_value = manifest::IMAGE)]
+    image: String,
+
+    /// Also run the controller, which gives each node a range, by default of --cluster-cidr 10.244.0.0/16
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_value_t = false, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    allocate_node_cidrs: bool,
+
+    /// How many controllers run, each on a node of its own [default: 2, or 1 with --leader-elect=false]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..))]
+    controller_replicas: Option<u16>,
+
+    /// How many agents an update replaces at a time; any that are not ready count against it
+    #[arg(long, value_name = "COUNT|SHARE%", default_value = "100%")]
+    max_unavailable: Allowance,
+
+    /// Have the pods remove podwire from their nodes; apply this, wait for the rollout, then delete it
+    #[arg(long)]
+    uninstall: bool,
+
+    #[command(flatten)]
+    passed: PassedFlags,
+}
+
+impl Manifest {
+    pub fn execute(self) -> Result<()> {
+        let manifest = manifest::Manifest {
+            image: self.image.clone(),
+            status: StatusAddress::new(&self.passed.value("metrics_bind_address")).map_err(WrongUsage::from_error)?,
+            controller: self.controller()?,
+            agent: self.agent()?,
+        };
+        output::line(manifest.render().map_err(WrongUsage::from_error)?.trim_end())
+    }
+
+    fn agent(&self) -> Result<manifest::Agent, WrongUsage> {
+        let flags = self.daemon_flags::<Agent>();
+        parse::<Agent>(&flags)?;
+        Ok(manifest::Agent {
+            uninstall: self.uninstall,
+            flags: if self.uninstall { self.given_for::<Uninstall>() } else { flags },
+            cni_bin_dir: self.passed.value("cni_bin_dir"),
+            cni_conf_dir: self.passed.value("cni_conf_dir"),
+            max_unavailable: self.max_unavailable.clone(),
+        })
+    }
+
+    fn controller(&self) -> Result<Option<manifest::Controller>, WrongUsage> {
+        if !self.allocate_node_cidrs {
+            let shared = self.given_for::<Agent>();
+            let own = self.given_for::<Controller>().into_iter().find(|flag| !shared.contains(flag));
+            let stray = own.as_deref().map(name).or(self.controller_replicas.map(|_| "--controller-replicas"));
+            let Some(flag) = stray else { return Ok(None) };
+            return Err(WrongUsage(format!(
+                "{flag}: there is no controller; add --allocate-node-cidrs, or remove this"
+            )));
+        }
+        let flags = self.daemon_flags::<Controller>();
+        let (_, election) = parse::<Controller>(&flags)?.check()?;
+        Ok(Some(manifest::Controller {
+            flags,
+            replicas: self.controller_replicas,
+            leader_elect: election.is_some(),
+            lease_name: self.passed.value("leader_elect_resource_name"),
+            lease_namespace: self.passed.value("leader_elect_resource_namespace"),
+        }))
+    }
+
+    fn daemon_flags<T: Args>(&self) -> Vec<String> {
+        let mut flags = self.given_for::<T>();
+        if self.allocate_node_cidrs && !flags.iter().any(|flag| name(flag) == "--cluster-cidr") {
+            flags.insert(0, format!("--cluster-cidr={DEFAULT_CLUSTER_CIDR}"));
+        }
+        flags
+    }
+
+    /// The status address is left out, because each daemon gets one of its own.
+    fn given_for<T: Args>(&self) -> Vec<String> {
+        self.passed.given_for::<T>().into_iter().filter(|flag| name(flag) != "--metrics-bind-address").collect()
+    }
+}
+
+fn name(flag: &str) -> &str {
+    flag.split_once('=').map_or(flag, |(name, _)| name)
+}

@@ -1,0 +1,41 @@
+//! Which node this is, and where its runtime looks.
+
+use std::path::PathBuf;
+
+use agent::Folders;
+use clap::Args;
+
+use super::{WrongUsage, values};
+
+#[derive(Debug, Args)]
+pub struct NodeName {
+    /// The name of this machine's Node [default: the host name]
+    #[arg(long, value_name = "NAME", env = "NODE_NAME", value_parser = values::object_name)]
+    pub node_name: Option<String>,
+}
+
+impl NodeName {
+    /// As the kubelet chooses it.
+    pub fn or_hostname(&self) -> Result<String, WrongUsage> {
+        let hostname = || values::object_name(&gethostname::gethostname().to_string_lossy().to_lowercase()).ok();
+        let name = self.node_name.clone().or_else(hostname);
+        name.ok_or_else(|| WrongUsage("--node-name: the host name cannot be a Node's, so this is needed".into()))
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct FolderFlags {
+    /// The runtime's folder of plugins
+    #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
+    cni_bin_dir: PathBuf,
+
+    /// The runtime's folder of network configs
+    #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
+    cni_conf_dir: PathBuf,
+}
+
+impl FolderFlags {
+    pub fn get(&self) -> Folders {
+        Folders { bin: self.cni_bin_dir.clone(), conf: self.cni_conf_dir.clone() }
+    }
+}
