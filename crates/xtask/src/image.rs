@@ -187,6 +187,12 @@ drwxr-xr-x 0/0 1970-01-01 opt/podwire/bin/
     }
 
     #[test]
+    fn it_is_the_image_that_the_manifest_names() {
+        let manifest = fs::read_to_string(shell::repository("deploy/podwire.yaml")).unwrap();
+        assert!(manifest.contains(&format!("image: \"{REPOSITORY}:{VERSION}\"")));
+    }
+
+    #[test]
     fn an_image_over_the_limit_is_not_written() {
         let mut noise = vec![0; SIZE_LIMIT];
         fastrand::fill(&mut noise);

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod install;
+mod manifest;
 mod run;
 mod sandbox;
 mod signals;
@@ -14,6 +15,15 @@ mod usage;
 use testkit::harness::{self, Need};
 
 fn main() -> std::process::ExitCode {
-    let groups = [usage::tests, install::tests, swap::tests, run::tests, signals::tests, sandbox::tests, trial::tests];
+    let groups = [
+        usage::tests,
+        install::tests,
+        manifest::tests,
+        swap::tests,
+        run::tests,
+        signals::tests,
+        sandbox::tests,
+        trial::tests,
+    ];
     harness::run(&[Need::Root], groups.map(|tests| tests()))
 }

@@ -1,6 +1,7 @@
 //! End-to-end tests: a real API server, and real pods that a real kubelet starts and podwire alone networks.
 
 mod controller;
+mod install;
 mod plugins;
 mod traces;
 mod web;
@@ -10,5 +11,5 @@ use std::process::ExitCode;
 use testkit::harness::{self, Need};
 
 fn main() -> ExitCode {
-    harness::run(&[Need::Root], [controller::tests(), plugins::tests()])
+    harness::run(&[Need::Root], [controller::tests(), install::tests(), plugins::tests()])
 }
