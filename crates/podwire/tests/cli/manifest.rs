@@ -195,6 +195,7 @@ fn the_chart_renders_the_same_objects() {
             "flags": ["--node-cidr-mask-size-ipv4=25"],
         },
     });
+    let alone = json!({"flags": ["--leader-elect=false"]});
     let mut leaving = values.clone();
     leaving["uninstall"] = true.into();
     for (flags, values) in [
@@ -203,7 +204,7 @@ fn the_chart_renders_the_same_objects() {
         ("--metrics-bind-address :7000", json!({"metricsBindAddress": ":7000"})),
         (
             "--allocate-node-cidrs --metrics-bind-address 0 --leader-elect=false",
-            json!({"allocateNodeCidrs": true, "metricsBindAddress": 0, "controller": {"flags": ["--leader-elect=false"]}}),
+            json!({"allocateNodeCidrs": true, "metricsBindAddress": 0, "controller": alone}),
         ),
         (tuned, values),
         (&format!("{tuned} --uninstall"), leaving),

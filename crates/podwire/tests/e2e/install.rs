@@ -60,6 +60,8 @@ fn the_objects_apply_change_and_go() {
     send("apply", "");
     assert_eq!(agent()["containers"][0]["args"][0], "agent");
     send("apply", "--allocate-node-cidrs");
+    let again = send("apply", "--allocate-node-cidrs");
+    assert!(again.lines().all(|line| line.ends_with(" unchanged")), "{again}");
     send("apply", "--allocate-node-cidrs --leader-elect=false --cni-bin-dir /srv/é\"$(bin) --max-unavailable 1");
     assert_eq!(agent()["volumes"][0]["hostPath"]["path"], "/srv/é\"$(bin)");
     send("apply", "--allocate-node-cidrs --uninstall");
@@ -67,7 +69,8 @@ fn the_objects_apply_change_and_go() {
     assert!(agent()["containers"][0]["livenessProbe"].is_null());
 
     let ours = "--all-namespaces --selector app.kubernetes.io/name=podwire daemonsets,deployments,serviceaccounts,\
-        roles,rolebindings,clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings";
+        roles,rolebindings,clusterroles,clusterrolebindings,\
+        validatingadmissionpolicies,validatingadmissionpolicybindings";
     let count = items(&cluster.get(ours)["items"]).len();
     assert_eq!(send("delete", "--allocate-node-cidrs").lines().count(), count);
     assert_eq!(cluster.get(ours)["items"], json!([]));

@@ -6,12 +6,17 @@ metadata:
   labels: {app.kubernetes.io/name: podwire, app.kubernetes.io/component: agent}
 spec:
   failurePolicy: Fail
+  # The defaults are spelled out, or every `kubectl apply` would report a change.
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: [v1]
         operations: [UPDATE]
         resources: [nodes, nodes/status]
+        scope: Cluster
   matchConditions:
     - name: is-agent
       expression: request.userInfo.username == 'system:serviceaccount:kube-system:podwire'
