@@ -7,6 +7,7 @@ import json
 import os
 import queue
 import re
+import signal
 import ssl
 import subprocess
 import tempfile
@@ -20,17 +21,31 @@ NODES = "/api/v1/nodes"
 PATIENCE_S = 300
 
 
+class Command:
+    """Makes command lines for one cluster."""
+
+    def __init__(self, state):
+        self.state = state
+
+    def __call__(self, *words):
+        return ["env", f"CLUSTER_STATE={self.state}", str(CLUSTER), *words]
+
+    def init(self, host):
+        """The process that holds a host's namespaces."""
+        return Path(self.state, "hosts", host, "init").read_text().split()[0]
+
+
 @contextlib.contextmanager
 def cluster(*options):
-    """Start a cluster in a state folder of its own, and yield a function that makes `cluster` command lines."""
+    """Start a cluster in a state folder of its own, and yield its `Command`."""
     parent = Path.home() / ".local" / "state"
     parent.mkdir(parents=True, exist_ok=True)
-    prefix = ["env", f"CLUSTER_STATE={tempfile.mkdtemp(prefix='podwire-bench-', dir=parent)}", str(CLUSTER)]
+    command = Command(tempfile.mkdtemp(prefix="podwire-bench-", dir=parent))
     try:
-        subprocess.run([*prefix, "up", *options], check=True)
-        yield lambda *words: [*prefix, *words]
+        subprocess.run(command("up", *options), check=True)
+        yield command
     finally:
-        subprocess.run([*prefix, "down"], check=True)
+        subprocess.run(command("down"), check=True)
 
 
 class Api:
@@ -100,7 +115,7 @@ def realistic_node(number, pod_cidr=None):
     node["spec"] = {"podCIDR": pod_cidr, "podCIDRs": [pod_cidr]} if pod_cidr else {}
     resources = {"cpu": "8", "memory": "32Gi", "pods": "110", "ephemeral-storage": "100Gi"}
     moment = "2026-01-01T00:00:00Z"
-    images = [f"registry.example/team/service-{image}" for image in range(34)]
+    images = [f"registry.example/team/service-{image}" for image in range(41)]
     node["status"] = {
         "capacity": resources, "allocatable": resources,
         "addresses": [{"type": "InternalIP", "address": f"100.64.{number // 250}.{number % 250 + 1}"},
@@ -127,11 +142,20 @@ class Daemon:
         return self
 
     def __exit__(self, failure, *_):
-        self.process.terminate()
+        if self.process.poll() is None:
+            os.kill(self.pid(), signal.SIGTERM)
         self.process.wait()
         if failure:
             print(self.log.read()[-3000:])
 
+    def pid(self):
+        """That of the program itself. On one of the cluster's hosts, it is the child of what we started."""
+        children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
+        return int(children[0]) if children else self.process.pid
+
+    def cpu_seconds(self):
+        return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{self.pid()}/task").glob("*/schedstat")) / 1e9
+
     def mebibytes(self, field):
         """VmRSS, or its peak VmHWM."""
-        return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
+        return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{self.pid()}/status").read_text())[1]) / 1024

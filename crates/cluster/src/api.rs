@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
 use http::{Method, Request, StatusCode};
-use kube::Client;
 use kube::client::Body;
+use kube::{Client, Config};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -93,13 +94,28 @@ pub enum Patch {
 /// A cluster's API server. Clones share their connections.
 #[derive(Clone)]
 pub struct Api {
-    client: Client,
-    server: Arc<str>,
+    config: Arc<Config>,
+    client: watch::Sender<Client>,
 }
 
 impl Api {
-    pub(crate) fn new(client: Client, server: String) -> Self {
-        Self { client, server: server.into() }
+    pub(crate) fn new(config: Config) -> kube::Result<Self> {
+        Ok(Self { client: watch::Sender::new(Client::try_from(config.clone())?), config: config.into() })
+    }
+
+    /// Gives up the present connections, those of watches included. After a change of address they are all dead, and
+    /// each would take a time-out of its own to show it.
+    pub fn reconnect(&self) {
+        match Client::try_from(Config::clone(&self.config)) {
+            Ok(client) => _ = self.client.send_replace(client),
+            Err(error) => tracing::warn!(error = causes(&error), "cannot make new connections; keeping the old"),
+        }
+    }
+
+    /// Completes at the first [`Api::reconnect`] after this call.
+    pub(crate) fn reconnection(&self) -> impl Future<Output = ()> + use<> {
+        let mut clients = self.client.subscribe();
+        async move { _ = clients.changed().await }
     }
 
     /// Reads what is at `path` now, not what a cache remembers.
@@ -140,7 +156,8 @@ impl Api {
 
     async fn send(&self, request: http::request::Builder, body: Vec<u8>) -> Result<Body> {
         let request = request.body(Body::from(body)).map_err(|cause| self.lost(&cause))?;
-        let (head, body) = self.client.send(request).await.map_err(|cause| self.lost(&cause))?.into_parts();
+        let client = self.client.borrow().clone();
+        let (head, body) = client.send(request).await.map_err(|cause| self.lost(&cause))?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }
@@ -153,13 +170,15 @@ impl Api {
     }
 
     async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let late = |_| Error::Unknown(format!("no answer from {} within {} s", self.server, PATIENCE.as_secs()));
-        timeout(PATIENCE, work).await.map_err(late)?
+        timeout(PATIENCE, work).await.map_err(|_| {
+            self.reconnect();
+            Error::Unknown(format!("no answer from {} within {} s", self.config.cluster_url, PATIENCE.as_secs()))
+        })?
     }
 
     pub(crate) fn lost(&self, cause: &dyn std::error::Error) -> Error {
         let root = std::iter::successors(Some(cause), |error| error.source()).last().unwrap_or(cause);
-        Error::Unknown(format!("no answer from {}: {root}", self.server))
+        Error::Unknown(format!("no answer from {}: {root}", self.config.cluster_url))
     }
 }
 

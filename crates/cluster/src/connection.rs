@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use http::Uri;
+use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
 
 use crate::api::{Api, causes};
 
@@ -43,8 +43,7 @@ impl Connection {
             config.cluster_url = self.api_server.clone().unwrap_or(config.cluster_url);
             // A write that is repeated out of sight would hide that its first attempt may have taken effect.
             config.default_retry = false;
-            let server = config.cluster_url.to_string();
-            Client::try_from(config).map(|client| Api::new(client, server)).map_err(|error| causes(&error))
+            Api::new(config).map_err(|error| causes(&error))
         });
         client.map_err(|cause| ConnectError { origin, cause })
     }

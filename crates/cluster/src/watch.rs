@@ -1,5 +1,6 @@
 //! Following a collection: a list in pages, and then a watch.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -172,9 +173,15 @@ impl Collection {
 
     async fn watch_once<T: Object>(&self, version: &mut String, changes: &mpsc::Sender<Change<T>>) -> Result<()> {
         let url = self.url(&[("watch", "true"), ("allowWatchBookmarks", "true"), ("resourceVersion", version)]);
+        let mut reconnection = pin!(self.api.reconnection());
         let mut body = self.api.stream(&url).await?;
         let mut line = Vec::new();
-        while let Ok(Some(frame)) = timeout(LONGEST_SILENCE, body.frame()).await {
+        loop {
+            let frame = tokio::select! {
+                frame = timeout(LONGEST_SILENCE, body.frame()) => frame.inspect_err(|_| self.api.reconnect()),
+                () = &mut reconnection => return Ok(()),
+            };
+            let Ok(Some(frame)) = frame else { return Ok(()) };
             let data = frame.map_err(|cause| self.api.lost(&cause))?.into_data().unwrap_or_default();
             for piece in data.split_inclusive(|byte| *byte == b'\n') {
                 line.extend_from_slice(piece);
@@ -186,7 +193,6 @@ impl Collection {
                 }
             }
         }
-        Ok(())
     }
 
     fn url(&self, query: &[(&str, &str)]) -> String {

@@ -21,6 +21,9 @@ pub enum Error {
     /// A configuration is faulty, or a plugin failed.
     #[error(transparent)]
     Network(#[from] cni::Error),
+    /// A node's network could not be set up.
+    #[error(transparent)]
+    Agent(#[from] agent::Error),
     /// The kernel refused a request of our own.
     #[error(transparent)]
     Kernel(#[from] kernel::Error),

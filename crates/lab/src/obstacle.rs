@@ -35,7 +35,7 @@ const SWITCHES: [Switch; 3] = [
     },
 ];
 
-const MODULES: &str = "bridge veth nf_tables nft_chain_nat nft_nat nft_masq nft_ct nft_fib_inet sch_tbf";
+const MODULES: &str = "bridge veth vxlan nf_tables nft_chain_nat nft_nat nft_masq nft_ct nft_fib_inet sch_tbf";
 
 /// What to say should a user namespace fail. Ask beforehand: inside one, the settings read differently.
 pub(crate) fn user_namespace_advice() -> String {
@@ -57,7 +57,7 @@ fn advice(sysctl: impl Fn(&str) -> Option<String>) -> String {
 pub(crate) fn suspect_modules(error: Error) -> Error {
     match &error {
         Error::Network(cause) if cause.code == Code::KERNEL => {}
-        Error::Kernel(cause) if cause.is_unsupported() => {}
+        Error::Kernel(cause) | Error::Agent(agent::Error::Kernel(cause)) if cause.is_unsupported() => {}
         _ => return error,
     }
     Error::Obstacle(format!(

@@ -12,8 +12,7 @@ spec:
     rollingUpdate:
       # Two agents must never share a node.
       maxSurge: 0
-      # Agents that wait for another network to leave are not ready, and can use up any allowance short of 100%.
-      # Pods keep their traffic while their agent is away.
+      # Pods keep their traffic while their agent is away. An update that fails stops at this many nodes.
       maxUnavailable: ${max_unavailable}
   template:
     metadata:

@@ -35,13 +35,22 @@ pub struct Options {
     pub allocate_node_cidrs: bool,
     /// Each node has a segment of its own, behind the router.
     pub routed: bool,
+    /// kube-proxy uses iptables, and not nftables.
+    pub iptables_proxy: bool,
     /// Only etcd and the API server run.
     pub api_only: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { nodes: 2, dual_stack: false, allocate_node_cidrs: false, routed: false, api_only: false }
+        Self {
+            nodes: 2,
+            dual_stack: false,
+            allocate_node_cidrs: false,
+            routed: false,
+            iptables_proxy: false,
+            api_only: false,
+        }
     }
 }
 
@@ -61,6 +70,7 @@ impl Cluster {
             ("--dual-stack", options.dual_stack),
             ("--allocate-node-cidrs", options.allocate_node_cidrs),
             ("--routed", options.routed),
+            ("--iptables-proxy", options.iptables_proxy),
             ("--api-only", options.api_only),
         ];
         let switches = switches.into_iter().filter_map(|(switch, on)| on.then_some(switch));
@@ -126,10 +136,7 @@ impl Cluster {
 
     /// Kills the API server, runs `work`, and starts the server again.
     pub fn without_api_server<T>(&self, work: impl FnOnce() -> T) -> T {
-        must(output(&mut self.verb("stop-api"), ""));
-        let outcome = work();
-        must(output(&mut self.verb("start-api"), ""));
-        outcome
+        self.host("control").without("kube-apiserver", work)
     }
 
     /// The administrator's kubeconfig. The API server can be reached only from the cluster's hosts.
@@ -204,10 +211,27 @@ impl Host<'_> {
         must(output(self.command("sh").args(["-ec", r#"cat >"$0.new"; mv "$0.new" "$0""#, path]), text));
     }
 
+    /// Kills one of the host's daemons, runs `work`, and starts the daemon again.
+    pub fn without<T>(&self, daemon: &str, work: impl FnOnce() -> T) -> T {
+        must(output(self.cluster.verb("stop").args([&self.name, daemon]), ""));
+        let outcome = work();
+        must(output(self.cluster.verb("start").args([&self.name, daemon]), ""));
+        outcome
+    }
+
     /// The host's network, without its files.
     pub fn netns(&self) -> Netns {
+        Netns::at(self.init().join("ns/net"))
+    }
+
+    /// Where the test can find one of the host's files.
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.init().join("root").join(path.trim_start_matches('/'))
+    }
+
+    fn init(&self) -> PathBuf {
         let init = fs::read_to_string(self.cluster.state.join("hosts").join(&self.name).join("init"));
-        Netns::at(format!("/proc/{}/ns/net", init.expect("a running host").split(' ').next().unwrap_or_default()))
+        format!("/proc/{}", init.expect("a running host").split(' ').next().unwrap_or_default()).into()
     }
 
     /// The addresses of the host's uplink, IPv4 first. The router has no uplink.

@@ -1,18 +1,22 @@
 //! A program that runs beside a test.
 
 use std::fs;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
 use crate::Netns;
+use crate::cluster::Host;
 use crate::harness::eventually;
 
 /// It is killed when dropped, and its log is printed if the test is failing.
 pub struct Daemon {
     child: Child,
     log: NamedTempFile,
+    /// The child only waits for the program, which is in another PID namespace.
+    is_wrapped: bool,
 }
 
 impl Daemon {
@@ -21,7 +25,21 @@ impl Daemon {
         let log = NamedTempFile::new().expect("a temporary file");
         let output = log.reopen().expect("the same file");
         command.stdin(Stdio::null()).stderr(output.try_clone().expect("a descriptor")).stdout(output);
-        Self { child: netns.enter(|| command.spawn()).expect("a program"), log }
+        Self { child: netns.enter(|| command.spawn()).expect("a program"), log, is_wrapped: false }
+    }
+
+    /// Starts a program on one of a cluster's hosts, with that host's files and processes.
+    pub fn start_on<'a>(host: &Host, program: &Path, args: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut daemon = Self::start(&host.netns(), host.command(program).args(args));
+        daemon.is_wrapped = true;
+        daemon
+    }
+
+    /// To kill a wrapper would leave the program an orphan that nobody reaps, and its host could then never end.
+    fn pid(&self) -> Pid {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.child.id())).unwrap_or_default();
+        let inner = children.trim().parse().ok().and_then(Pid::from_raw);
+        inner.filter(|_| self.is_wrapped).unwrap_or(Pid::from_child(&self.child))
     }
 
     /// All that it has printed.
@@ -38,7 +56,7 @@ impl Daemon {
 
     /// Sends it a signal.
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).expect("a child of ours");
+        kill_process(self.pid(), signal).expect("a child of ours");
     }
 
     /// Sends it SIGTERM, and waits for its end.
@@ -52,7 +70,9 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        let _ = self.child.kill();
+        if let Ok(None) = self.child.try_wait() {
+            let _ = kill_process(self.pid(), Signal::KILL);
+        }
         let _ = self.child.wait();
         if std::thread::panicking() {
             let log = self.log();

@@ -20,7 +20,7 @@ agent:
   cniBinDir: ""
   cniConfDir: ""
   # How many agents an update replaces at a time. Any that are not ready count against it.
-  maxUnavailable: 100%
+  maxUnavailable: 25%
   # Other flags of `podwire agent`, such as [--backend=vxlan, --mtu=1400].
   flags: []
 

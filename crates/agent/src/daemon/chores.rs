@@ -89,6 +89,10 @@ impl Agent {
         } else if self.network.site() != site.as_ref() {
             let advert = self.network.site().map(|site| site.advert.to_text()).unwrap_or_default();
             info!(peers = self.network.served_peers(), changes, ?took, %advert, "set up the network");
+            let endpoints = [site.as_ref(), self.network.site()].map(|site| site.map(|it| &it.advert.addresses));
+            if matches!(endpoints, [Some(old), Some(new)] if old != new) {
+                self.api.reconnect();
+            }
             [Chore::ForwardChain, Chore::Config].into_iter().for_each(|chore| self.schedule.now(chore));
             self.save_soon();
         } else if changes > 0 {

@@ -6,6 +6,7 @@ use cluster::{Readiness, Recorder, Subject, Warning};
 use tracing::{info, warn};
 
 use crate::Error;
+use crate::peers::Fault;
 
 /// However large the cluster, about this many agents send an Event about a faulty peer.
 const WITNESSES: usize = 8;
@@ -49,8 +50,11 @@ impl Problems {
         match (problem.zip(message), &self.subject) {
             (None, _) => _ = self.standing.remove(&topic),
             (Some((error, message)), subject) => {
-                match subject {
+                // A new Node is without its range for a moment as a matter of course.
+                let is_early = error.reason() == Fault::NoRange.reason() && is_news;
+                match subject.as_ref().filter(|_| !is_early) {
                     Some(subject) => self.recorder.warn(subject.clone().warning(error.reason(), message.clone())),
+                    None if is_early => info!("{message}"),
                     None if is_news => warn!(reason = error.reason(), "{message}"),
                     None => {}
                 }
@@ -70,7 +74,10 @@ impl Problems {
 
     /// Every agent sees the same faulty peer, and each logs it.
     pub fn report_peer(&mut self, warning: Warning, cluster_size: usize) {
-        if Some(&warning.subject) == self.subject.as_ref() || fastrand::usize(..cluster_size.max(1)) < WITNESSES {
+        // That node's own agent says so if it lasts.
+        let is_routine = warning.reason == Fault::NoRange.reason();
+        let is_own = Some(&warning.subject) == self.subject.as_ref();
+        if is_own || !is_routine && fastrand::usize(..cluster_size.max(1)) < WITNESSES {
             self.recorder.warn(warning);
         } else {
             self.recorder.log(&warning);

@@ -28,7 +28,6 @@ const FIB_OUTPUT_LINK: u32 = 1;
 const FIB_ADDRESS_TYPE: u32 = 3;
 const FIB_OF_SOURCE: u32 = 1;
 const FIB_THROUGH_INPUT: u32 = 1 << 3;
-const FIB_ONLY_WHETHER: u32 = 1 << 5;
 const FIB_OF_DESTINATION: u32 = 1 << 1;
 const NAT_DESTINATION: u32 = 1;
 /// Where the identifier is, counting from the UDP header.
@@ -105,9 +104,9 @@ impl Compiler<'_> {
                 self.compare(prefix.as_bytes(), sense);
             }
             Test::ForeignSource => {
-                let question = FIB_OF_SOURCE | FIB_THROUGH_INPUT | FIB_ONLY_WHETHER;
+                let question = FIB_OF_SOURCE | FIB_THROUGH_INPUT;
                 self.emit("fib", |fib| fib.be32(1, FIRST_REGISTER).be32(2, FIB_OUTPUT_LINK).be32(3, question));
-                self.compare(&[0], sense);
+                self.compare(&[0; 4], sense);
             }
             Test::VxlanId(id) => {
                 self.payload(FIRST_REGISTER, TRANSPORT_HEADER, VXLAN_ID_OFFSET, 3);

@@ -219,7 +219,7 @@ impl Test {
             Self::DestinationIn(net) => write!(f, "{} {operator}{net}", Field::Destination(IpFamily::of(net.addr()))),
             Self::InputLinkPrefix(prefix) => write!(f, "iifname {operator}{:?}", format!("{prefix}*")),
             Self::OutputLinkPrefix(prefix) => write!(f, "oifname {operator}{:?}", format!("{prefix}*")),
-            Self::ForeignSource => write!(f, "fib saddr . iif oif {operator}missing"),
+            Self::ForeignSource => write!(f, "fib saddr . iif oif {operator}0"),
             Self::VxlanId(id) => write!(f, "@th,96,24 {operator}{id}"),
             Self::Member(fields, set) => write!(f, "{} {operator}@{set}", Joined(fields, " . ")),
             Self::LocalDestination => write!(f, "fib daddr type {operator}local"),

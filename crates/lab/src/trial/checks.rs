@@ -1,6 +1,5 @@
 //! The steps of the trial. Each says what it saw.
 
-use std::net::IpAddr;
 use std::path::Path;
 
 use kernel::Rtnl;
@@ -10,7 +9,7 @@ use super::scene::{HOST, HOST_PORT, OUTSIDE, RATE_LIMIT, Scene, UPLINK, WEB_PORT
 use super::traffic::Connection;
 use crate::{Error, Result};
 
-pub(super) type Step = (&'static str, fn(&mut Scene) -> Result<String>);
+type Step = super::Step<Scene>;
 
 /// Without these there is nothing to check.
 pub(super) const SET_UP: [Step; 2] = [("first pod", first_pod), ("second pod", second_pod)];
@@ -37,18 +36,18 @@ fn second_pod(Scene { wiring, slow, .. }: &mut Scene) -> Result<String> {
 
 fn pod_to_pod(Scene { web, slow, .. }: &mut Scene) -> Result<String> {
     let destination = (web.address()?, WEB_PORT).into();
-    expect_source(&Connection::open(slow.namespace(), destination, web.namespace(), WEB_PORT)?, slow.address()?)?;
+    Connection::open(slow.namespace(), destination, web.namespace(), WEB_PORT)?.expect_source(slow.address()?)?;
     Ok(format!("slow called {destination}, with no address translation"))
 }
 
 fn published_port(Scene { outside, web, .. }: &mut Scene) -> Result<String> {
     let destination = (HOST, HOST_PORT).into();
-    expect_source(&Connection::open(outside, destination, web.namespace(), WEB_PORT)?, OUTSIDE)?;
+    Connection::open(outside, destination, web.namespace(), WEB_PORT)?.expect_source(OUTSIDE)?;
     Ok(format!("outside called {destination}, and web answered"))
 }
 
 fn masquerade(Scene { outside, web, .. }: &mut Scene) -> Result<String> {
-    expect_source(&Connection::open(web.namespace(), (OUTSIDE, WEB_PORT).into(), outside, WEB_PORT)?, HOST)?;
+    Connection::open(web.namespace(), (OUTSIDE, WEB_PORT).into(), outside, WEB_PORT)?.expect_source(HOST)?;
     Ok(format!("web called outside, which saw the host's {HOST}"))
 }
 
@@ -86,13 +85,6 @@ fn teardown(Scene { wiring, web, slow, host, outside }: &mut Scene) -> Result<St
         return Err(Error::Check(format!("left behind: {}", left.join(", "))));
     }
     Ok("both pods' links, leases and ports are gone".into())
-}
-
-fn expect_source(connection: &Connection, expected: IpAddr) -> Result<()> {
-    match connection.source {
-        source if source == expected => Ok(()),
-        source => Err(Error::Check(format!("the call came from {source} instead of {expected}"))),
-    }
 }
 
 fn megabits(bits_per_second: f64) -> String {

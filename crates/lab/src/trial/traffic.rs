@@ -17,7 +17,7 @@ pub(super) struct Connection {
     client: TcpStream,
     server: TcpStream,
     /// Who the server takes the client to be.
-    pub source: IpAddr,
+    source: IpAddr,
 }
 
 impl Connection {
@@ -39,6 +39,13 @@ impl Connection {
             Ok(Self { client, server, source: source.ip() })
         };
         greet().map_err(|cause| Error::Check(format!("no connection to {destination}: {cause}")))
+    }
+
+    pub fn expect_source(&self, expected: IpAddr) -> Result<()> {
+        match self.source {
+            source if source == expected => Ok(()),
+            source => Err(Error::Check(format!("the call came from {source} instead of {expected}"))),
+        }
     }
 
     /// Sends `size` bytes to the server, and returns the rate at which they came, in bits a second.

@@ -33,7 +33,7 @@ pub struct Manifest {
     controller_replicas: Option<u16>,
 
     /// How many agents an update replaces at a time; any that are not ready count against it
-    #[arg(long, value_name = "COUNT|SHARE%", default_value = "100%")]
+    #[arg(long, value_name = "COUNT|SHARE%", default_value = "25%")]
     max_unavailable: Allowance,
 
     /// Have the pods remove podwire from their nodes; apply this, wait for the rollout, then delete it

@@ -5,18 +5,18 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::Args;
 use clap::builder::styling::AnsiColor;
-use lab::trial::{self, Check, HOST, OUTSIDE};
+use lab::trial::{self, Check, FIRST_NODE_CHECK, HOST, OUTSIDE};
 use serde_json::json;
 
 use crate::output::{self, Format};
 
-/// Network two pods in throwaway namespaces, send real traffic, and show what worked
+/// Network pods and three nodes in throwaway namespaces, send real traffic, and show what worked
 ///
 /// Nothing on this machine changes, and root is not needed where user namespaces are allowed. The exit status is 1 if
 /// a check fails.
 #[derive(Debug, Args)]
 pub struct Try {
-    /// Try the plugins in these folders, separated by commas, instead of podwire's own
+    /// Try the plugins in these folders, separated by commas, instead of podwire's own; this leaves the nodes out
     #[arg(long, value_name = "DIR", value_delimiter = ',')]
     cni_bin_dir: Vec<PathBuf>,
 
@@ -31,7 +31,12 @@ impl Try {
         trial::run(&self.cni_bin_dir, |check| {
             // If standard output is broken, the last line says so.
             if self.output == Format::Text {
-                let _ = output::line(if checks.is_empty() { introduction() + &row(&check) } else { row(&check) });
+                let picture = match check.name {
+                    _ if checks.is_empty() => introduction(),
+                    FIRST_NODE_CHECK => NODES.to_owned(),
+                    _ => String::new(),
+                };
+                let _ = output::line(picture + &row(&check));
             }
             checks.push(check);
         })?;
@@ -50,6 +55,14 @@ impl Try {
 }
 
 const CONCLUSION: &str = "\nEverything worked. For a shell in a pod of your own: podwire run --sandbox -- sh";
+
+const NODES: &str = "
+Three nodes, with the controller's allocator and the agent's code, and no API server.
+
+    node a ---+--- router ------- node c
+    node b ---+
+
+";
 
 fn introduction() -> String {
     format!(

@@ -20,8 +20,11 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-const CHECKS: [&str; 7] =
-    ["first pod", "second pod", "pod to pod", "published port", "masquerade", "rate limit", "teardown"];
+#[rustfmt::skip]
+const CHECKS: [&str; 13] = [
+    "first pod", "second pod", "pod to pod", "published port", "masquerade", "rate limit", "teardown",
+    "node ranges", "tunnel", "probes", "pods on nodes", "direct route", "VXLAN",
+];
 
 /// Has one plugin run `sabotage` before the real one, or in front of it, and returns the checks that fail.
 fn failures_with(plugin: &str, sabotage: &str) -> Vec<String> {

@@ -1,5 +1,6 @@
 //! End-to-end tests: a real API server, and real pods that a real kubelet starts and podwire alone networks.
 
+mod agent;
 mod controller;
 mod install;
 mod plugins;
@@ -11,5 +12,5 @@ use std::process::ExitCode;
 use testkit::harness::{self, Need};
 
 fn main() -> ExitCode {
-    harness::run(&[Need::Root], [controller::tests(), install::tests(), plugins::tests()])
+    harness::run(&[Need::Root], [agent::tests(), controller::tests(), install::tests(), plugins::tests()])
 }

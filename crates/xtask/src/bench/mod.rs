@@ -1,5 +1,6 @@
 //! The benchmarks. Each measures the release build and returns a table of its targets.
 
+mod node_agent;
 mod node_ranges;
 mod pod_setup;
 mod table;
@@ -13,6 +14,8 @@ use clap::ValueEnum;
 use serde::de::DeserializeOwned;
 
 use crate::{dist, setup, shell};
+
+const MIB_IN_MB: f64 = 1.048_576;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,6 +33,8 @@ enum Benchmark {
     PodSetup,
     /// The controller, beside kube-controller-manager
     NodeRanges,
+    /// The agent, and the path between pods
+    NodeAgent,
 }
 
 /// Prints Markdown on standard output, and progress on standard error.
@@ -45,6 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
         let table = match benchmark {
             Benchmark::PodSetup => pod_setup::run(&dist, &results, args.quick)?,
             Benchmark::NodeRanges => node_ranges::run(&dist, &results, args.quick)?,
+            Benchmark::NodeAgent => node_agent::run(&dist, &results, args.quick)?,
         };
         println!("\n{table}");
         missed += table.missed();

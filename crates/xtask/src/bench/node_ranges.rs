@@ -6,10 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
+use super::MIB_IN_MB;
 use super::table::{Row, Table, Target};
 use crate::setup;
-
-const MIB_IN_MB: f64 = 1.048_576;
 
 #[derive(Deserialize)]
 struct Report {

@@ -9,6 +9,8 @@ pub enum Target {
     TimesBetter(f64),
     /// Our figure is at most this.
     AtMost(f64),
+    /// Our figure is at most this many percent above the baseline's.
+    Within(f64),
 }
 
 /// One figure of ours. Smaller is always better.
@@ -26,10 +28,16 @@ impl Row {
         self.baseline.map(|baseline| baseline / self.ours)
     }
 
+    /// In percent of the baseline.
+    fn excess(&self) -> Option<f64> {
+        self.baseline.map(|baseline| (self.ours / baseline - 1.0) * 100.0)
+    }
+
     fn holds(&self) -> bool {
         match self.target {
             Target::TimesBetter(times) => self.ratio().is_some_and(|ratio| ratio >= times),
             Target::AtMost(limit) => self.ours <= limit,
+            Target::Within(percent) => self.excess().is_some_and(|excess| excess <= percent),
         }
     }
 
@@ -38,7 +46,8 @@ impl Row {
         let decimals = match value {
             0.0 | 100.0.. => 0,
             10.0.. => 1,
-            _ => 2,
+            0.1.. => 2,
+            _ => 3,
         };
         format!("{value:.decimals$}{}", self.unit)
     }
@@ -53,6 +62,9 @@ impl fmt::Display for Row {
                 (self.ratio().map(|ratio| format!("{:.1}x", (ratio * 10.0).floor() / 10.0)), format!("{times}x"))
             }
             Target::AtMost(limit) => (None, format!("at most {limit}{}", self.unit)),
+            Target::Within(percent) => {
+                (self.excess().map(|excess| format!("{:+}%", excess.ceil() as i32)), format!("at most +{percent}%"))
+            }
         };
         let (ours, ratio) = (self.figure(self.ours), ratio.unwrap_or_default());
         let holds = if self.holds() { "yes" } else { "**no**" };

@@ -8,6 +8,7 @@ mod support;
 
 use std::time::Duration;
 
+pub use support::{assert_mentions, page_on, warning};
 use testkit::harness::{Need, Test};
 
 pub fn tests() -> Vec<Test> {

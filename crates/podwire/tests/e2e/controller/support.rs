@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use testkit::cluster::{Cluster, Options, retry};
+use testkit::cluster::{Cluster, Host, Options, retry};
 use testkit::daemon::Daemon;
 use testkit::{items, text};
 
@@ -104,8 +104,12 @@ pub fn warning(cluster: &Cluster, name: &str, reason: &str) -> String {
 
 /// The status line and body of a page of the controller's.
 pub fn page(cluster: &Cluster, controller: &Daemon, path: &str) -> String {
-    let address = controller.await_log("serving metrics and health address=");
-    let mut stream = cluster.host("control").netns().enter(|| TcpStream::connect(address)).expect("a listener");
+    page_on(&cluster.host("control"), controller, path)
+}
+
+pub fn page_on(host: &Host, daemon: &Daemon, path: &str) -> String {
+    let address = daemon.await_log("serving metrics and health address=");
+    let mut stream = host.netns().enter(|| TcpStream::connect(address)).expect("a listener");
     let mut response = String::new();
     write!(stream, "GET {path} HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut response)).expect("a page");
     response

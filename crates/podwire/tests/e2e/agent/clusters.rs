@@ -1,0 +1,131 @@
+//! The real image and manifest on real nodes. A cluster is slow to start, so each test takes one through many checks.
+
+use std::thread;
+use std::time::Duration;
+
+use testkit::cluster::{Cluster, Host, Options, retry};
+use testkit::harness::{Test, eventually};
+use testkit::{items, text};
+
+use super::site::{Site, manifest, published};
+use super::{repairs, traffic};
+
+pub fn tests() -> Vec<Test> {
+    testkit::tests![
+        one_segment_goes_direct_survives_restarts_and_uninstalls_cleanly,
+        a_segment_that_drops_pod_addresses_gets_the_tunnel_and_nodes_come_and_go,
+        routed_segments_get_the_tunnel_and_every_break_is_mended,
+    ]
+}
+
+/// As a cloud's network does.
+fn drop_pod_sources(cluster: &Cluster) {
+    cluster.host("router").run(
+        "nft 'add table bridge cloud; add chain bridge cloud check { type filter hook prerouting priority 0; }
+         add rule bridge cloud check ip saddr 10.244.0.0/16 drop; add rule bridge cloud check ip6 saddr fd00:244::/56 drop'",
+    );
+}
+
+/// As Docker does.
+fn drop_forwarded(cluster: &Cluster) {
+    for node in ["node1", "node2"] {
+        cluster.host(node).run("iptables-nft -P FORWARD DROP; ip6tables-nft -P FORWARD DROP");
+    }
+}
+
+fn belongings(node: &Host) -> String {
+    node.run(
+        "ip -brief link | cut -d' ' -f1; ip -4 route; ip -6 route; iptables-nft -S; ip6tables-nft -S
+         nft list tables | sort; find /opt/cni/bin /etc/cni/net.d -mindepth 1; find /var/lib -ipath '*cni*podwire*'",
+    )
+}
+
+fn one_segment_goes_direct_survives_restarts_and_uninstalls_cleanly() {
+    let mut before = String::new();
+    let site = Site::up(Options { dual_stack: true, allocate_node_cidrs: true, ..Options::default() }, "", |cluster| {
+        drop_forwarded(cluster);
+        before = belongings(&cluster.host("node1"));
+    });
+    let cluster = &site.cluster;
+    site.await_paths("direct");
+    traffic::check_everything_flows(&site);
+    traffic::check_a_pod_cannot_use_another_address(&site);
+    cluster.kubectl("wait nodes --all --for condition=NetworkUnavailable=False --timeout 10s");
+
+    let (near, far) = (site.pod("near"), site.pod("far"));
+    assert_eq!(near.netns.link("eth0")["mtu"], 1450);
+    traffic::without_loss(&near, &far, || {
+        cluster.kubectl("--namespace kube-system rollout restart daemonset/podwire");
+        site.await_rollout();
+        // A flag that changes the rules, as an upgrade may.
+        site.apply_manifest("--non-masquerade-cidr 192.0.2.0/24");
+        cluster.without_api_server(|| thread::sleep(Duration::from_secs(2)));
+        site.await_paths("direct");
+    });
+
+    drop_pod_sources(cluster);
+    site.await_paths("vxlan");
+    traffic::check_everything_flows(&site);
+
+    cluster.kubectl("delete pods --all --timeout 90s");
+    site.apply_manifest("--uninstall");
+    cluster.try_kubectl(["delete", "--filename=-"], &manifest("--uninstall")).expect("the objects go");
+    assert_eq!(belongings(&cluster.host("node1")), before);
+    let nodes = cluster.kubectl("get nodes --output json");
+    assert!(!nodes.contains("podwire/network") && !nodes.contains("NetworkUnavailable"), "{nodes}");
+}
+
+fn a_segment_that_drops_pod_addresses_gets_the_tunnel_and_nodes_come_and_go() {
+    let site =
+        Site::up(Options { iptables_proxy: true, ..Options::default() }, "--allocate-node-cidrs", drop_pod_sources);
+    let (cluster, node1) = (&site.cluster, site.cluster.host("node1"));
+    site.pod("near");
+    drop_forwarded(cluster);
+    eventually("FORWARD is open", || node1.run("iptables-nft -S FORWARD").contains("-i vethpw+ "));
+    traffic::check_everything_flows(&site);
+    traffic::check_only_nodes_can_use_the_tunnel(&site);
+    site.await_paths("vxlan");
+
+    let range = || text(&cluster.get("node node2")["spec"]["podCIDR"]).to_owned();
+    let old_range = range();
+    let mentions =
+        || node1.run("ip route; ip neighbour show nud permanent; bridge fdb; nft list table inet podwire-node");
+    let marks = [old_range.trim_end_matches("/24"), "172.30.0.12"];
+    assert!(marks.iter().all(|mark| mentions().contains(mark)));
+    cluster.kubectl("delete pod far --timeout 60s");
+    cluster.host("node2").without("kubelet", || {
+        cluster.kubectl("delete node node2");
+        eventually("node2 is forgotten", || marks.iter().all(|mark| !mentions().contains(mark)));
+    });
+
+    retry("node2 has a new range in its config", || {
+        let config = cluster.host("node2").try_run("cat /etc/cni/net.d/10-podwire.conflist")?;
+        if config.contains(&old_range) { Err(config) } else { Ok(()) }
+    });
+    cluster.kubectl("wait node/node2 --for condition=Ready --timeout 60s");
+    cluster.apply(&published("far", "node2").to_string());
+    let (near, far) = (site.pod("near"), site.pod("far"));
+    assert!(far.addresses[0].to_string().starts_with(range().trim_end_matches("0/24")));
+    assert_eq!(near.netns.reaches(&far.netns, far.addresses[0]), near.addresses[0]);
+
+    let report = node1.run(&format!("'{}' status --cluster --output json", testkit::binary!("podwire").display()));
+    let report: serde_json::Value = serde_json::from_str(&report).expect("JSON");
+    let lines = items(&report["nodes"]).iter().map(|it| format!("{} {} {}", it["name"], it["direct"], it["problem"]));
+    assert_eq!(lines.collect::<Vec<_>>(), [r#""node1" [] null"#, r#""node2" [] null"#]);
+}
+
+fn routed_segments_get_the_tunnel_and_every_break_is_mended() {
+    let flags = "--allocate-node-cidrs --cluster-cidr 10.244.0.0/16,fd00:244::/56";
+    let site = Site::up(Options { dual_stack: true, routed: true, ..Options::default() }, flags, |_| ());
+    site.await_paths("vxlan");
+    traffic::check_everything_flows(&site);
+    traffic::check_a_pod_cannot_use_another_address(&site);
+    traffic::without_loss(&site.pod("near"), &site.pod("far"), || {
+        site.cluster.kubectl("--namespace kube-system rollout restart daemonset/podwire");
+        site.await_rollout();
+    });
+    repairs::check_a_vanished_pod_is_reclaimed(&site);
+    repairs::check_a_new_node_address_is_followed(&site);
+    // Last, because a flush also takes kube-proxy's rules, and with them the node's way to the API server.
+    repairs::check_each_break_is_mended(&site);
+}
