@@ -45,26 +45,37 @@ class Path:
     """Sockets between two pods, given by the paths of their namespaces, with the addresses 10.0.1.2 and 10.0.2.2."""
 
     def __init__(self, near, far):
+        self.near, self.far = near, far
         with inside(far):
-            listener, self.far_udp = socket.create_server(("10.0.2.2", 0)), socket.socket(type=socket.SOCK_DGRAM)
-        self.far_udp.bind(("10.0.2.2", 0))
+            self.far_udp = socket.socket(type=socket.SOCK_DGRAM)
         with inside(near):
-            self.near_tcp = socket.create_connection(listener.getsockname(), timeout=5)
             self.near_udp = socket.socket(type=socket.SOCK_DGRAM)
-        self.far_tcp = listener.accept()[0]
+        self.far_udp.bind(("10.0.2.2", 0))
         self.near_udp.connect(self.far_udp.getsockname())
         self.far_udp.connect(self.near_udp.getsockname())
-        for end in (self.near_tcp, self.far_tcp, self.near_udp, self.far_udp):
+        for end in (self.near_udp, self.far_udp):
             end.setblocking(False)
 
+    def connect(self):
+        """A new connection for each round, because the kernel tunes each one's buffers a little differently."""
+        with inside(self.far):
+            listener = socket.create_server(("10.0.2.2", 0))
+        with inside(self.near), listener:
+            ends = socket.create_connection(listener.getsockname(), timeout=5), listener.accept()[0]
+        for end in ends:
+            end.setblocking(False)
+        return ends
+
     def throughput_gbit(self):
-        block, received, start = bytearray(1 << 20), 0, time.perf_counter()
-        while time.perf_counter() - start < ROUND_S:
-            with contextlib.suppress(BlockingIOError):
-                self.near_tcp.send(block)
-            with contextlib.suppress(BlockingIOError):
-                received += self.far_tcp.recv_into(block, 0, socket.MSG_TRUNC)
-        return received * 8 / (time.perf_counter() - start) / 1e9
+        sender, receiver = self.connect()
+        block, received, start = bytearray(1 << 17), 0, time.perf_counter()
+        with sender, receiver:
+            while time.perf_counter() - start < ROUND_S:
+                with contextlib.suppress(BlockingIOError):
+                    sender.send(block)
+                with contextlib.suppress(BlockingIOError):
+                    received += receiver.recv_into(block)
+            return received * 8 / (time.perf_counter() - start) / 1e9
 
     def bounce(self, patience_s=1):
         """One datagram there, and one back. Returns whether they arrived."""

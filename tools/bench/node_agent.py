@@ -132,7 +132,7 @@ class Bench:
 
     def large_cluster(self, size):
         self.api.each("POST", ((NODES, large_cluster_node(number)) for number in range(3, size + 1)))
-        self.on("outside", "ip link del podwire0; nft flush ruleset")
+        self.on("outside", "ip link del podwire0; nft flush ruleset; rm -r /var/lib/cni/podwire/agent")
         with self.start_agent(2, "auto") as agent:
             took = self.logged(agent, "set up the network") - self.logged(agent, "listed the nodes")
             routes = self.on("outside", "ip route show proto 112").count(" via ")

@@ -6,6 +6,9 @@ use serde_json::Value;
 use crate::error::{Error, Result};
 use crate::{AddResult, ContainerId, IfName, NetworkName, Version, json};
 
+/// A key that podwire's runtime sets to `true` in a GC whose list of valid attachments may lack some.
+pub const PARTIAL_LIST_KEY: &str = "podwire.partial-attachments";
+
 /// One plugin's network configuration, as the runtime sent it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -68,7 +71,7 @@ impl Config {
         json::member(&self.document, "prevResult").map(decode).transpose()
     }
 
-    /// The attachments that GC must keep. `None` if the runtime sent no list, which differs from an empty one.
+    /// The attachments that GC must keep. `None` if the runtime sent no complete list, which differs from an empty one.
     pub fn valid_attachments(&self) -> Result<Option<Vec<AttachmentId>>> {
         #[derive(Deserialize)]
         struct Lists {
@@ -79,6 +82,9 @@ impl Config {
             earlier: Option<Vec<AttachmentId>>,
         }
 
+        if self.document[PARTIAL_LIST_KEY] == true {
+            return Ok(None);
+        }
         self.decode().map(|Lists { valid, earlier }| valid.or(earlier))
     }
 }

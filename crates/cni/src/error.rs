@@ -45,6 +45,8 @@ impl Code {
     pub const MISMATCH: Self = Self(103);
     /// A plugin that was called is missing, or failed without a usable error document.
     pub const PLUGIN_FAILED: Self = Self(104);
+    /// podwire has no implementation of the operation for this operating system.
+    pub const UNSUPPORTED_SYSTEM: Self = Self(105);
     /// The Go library's catch-all. podwire reads it and never reports it.
     pub const INTERNAL: Self = Self(999);
 }
@@ -77,6 +79,12 @@ impl Error {
     /// An error with the code [`Code::INVALID_CONFIG`].
     pub fn invalid_config(msg: impl Into<String>) -> Self {
         Self::new(Code::INVALID_CONFIG, msg)
+    }
+
+    /// The error document that a failed plugin has printed, if it has.
+    pub fn reported_in(stdout: &[u8]) -> Option<Self> {
+        let error = crate::json::decode::<Self>(&crate::json::parse(stdout).ok()?).ok()?;
+        Some(if matches!(error.code, Code::INTERNAL | Code(0)) { error.with_code(Code::PLUGIN_FAILED) } else { error })
     }
 
     /// The same error under another code.

@@ -3,11 +3,11 @@
 use std::env;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 use std::time::Duration;
 
 use crate::error::{Code, Error, Result, excerpt};
-use crate::{AddResult, Args, AttachmentId, PluginType, Verb, json};
+use crate::{Args, AttachmentId, PluginType, Verb};
 
 /// Finds a plugin's program: the first regular file of that name in the folders of `path`.
 pub fn find_plugin(plugin: &PluginType, path: &[PathBuf]) -> Result<PathBuf> {
@@ -57,13 +57,18 @@ impl Invocation {
         &mut self.command
     }
 
-    /// Runs an ADD to its end.
-    pub fn run_for_result(self, config: &[u8]) -> Result<AddResult> {
-        let program = self.program.clone();
-        let document = json::parse(&self.run(config)?);
-        document.and_then(|document| AddResult::from_json(&document)).map_err(|error| {
-            error.with_code(Code::PLUGIN_FAILED).about(format_args!("the result of plugin {}", program.display()))
-        })
+    /// Starts the plugin, with pipes for its three streams.
+    pub fn spawn(&mut self) -> io::Result<Child> {
+        let mut retries = 0..50;
+        loop {
+            match self.command.spawn() {
+                // Some installers write programs in place.
+                Err(cause) if cause.kind() == io::ErrorKind::ExecutableFileBusy && retries.next().is_some() => {
+                    std::thread::sleep(Duration::from_millis(100));
+                }
+                started => return started,
+            }
+        }
     }
 
     /// Runs the plugin to its end and returns its standard output. Its log is passed on to our standard error.
@@ -76,16 +81,7 @@ impl Invocation {
     }
 
     fn exchange(&mut self, config: &[u8]) -> io::Result<Output> {
-        let mut retries = 0..50;
-        let mut child = loop {
-            match self.command.spawn() {
-                // Some installers write programs in place.
-                Err(cause) if cause.kind() == io::ErrorKind::ExecutableFileBusy && retries.next().is_some() => {
-                    std::thread::sleep(Duration::from_millis(100));
-                }
-                started => break started?,
-            }
-        };
+        let mut child = self.spawn()?;
         let stdin = child.stdin.take();
         std::thread::scope(|scope| {
             // A plugin may answer before it has read everything. If it never reads, its answer tells us why.
@@ -95,15 +91,11 @@ impl Invocation {
     }
 
     fn failure(&self, output: &Output) -> Error {
-        match json::parse(&output.stdout).and_then(|document| json::decode::<Error>(&document)) {
-            Ok(error) if matches!(error.code, Code::INTERNAL | Code(0)) => error.with_code(Code::PLUGIN_FAILED),
-            Ok(error) => error,
-            Err(_) => {
-                let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
-                let said = excerpt(String::from_utf8_lossy(said).trim(), 500);
-                let msg = format!("plugin {} failed ({}) and said {said:?}", self.program.display(), output.status);
-                Error::new(Code::PLUGIN_FAILED, msg)
-            }
-        }
+        Error::reported_in(&output.stdout).unwrap_or_else(|| {
+            let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
+            let said = excerpt(String::from_utf8_lossy(said).trim(), 500);
+            let msg = format!("plugin {} failed ({}) and said {said:?}", self.program.display(), output.status);
+            Error::new(Code::PLUGIN_FAILED, msg)
+        })
     }
 }

@@ -34,7 +34,7 @@ mod result;
 mod version;
 
 pub use args::Args;
-pub use config::{AttachmentId, Config};
+pub use config::{AttachmentId, Config, PARTIAL_LIST_KEY};
 pub use error::{Code, Error, Result};
 pub use invoke::{Invocation, find_plugin};
 pub use names::{ContainerId, IfName, NetworkName, PluginType};

@@ -39,6 +39,12 @@ impl IpFamily {
         IpNet::new_assert(self.pick(Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()), 0)
     }
 
+    /// `224.0.0.0/4` or `ff00::/8`.
+    pub fn multicast(self) -> IpNet {
+        let first = self.pick(Ipv4Addr::new(224, 0, 0, 0).into(), Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0).into());
+        IpNet::new_assert(first, self.pick(4, 8))
+    }
+
     /// The kernel's number, which is the same for sockets and for netfilter.
     pub(crate) fn number(self) -> u8 {
         self.pick(libc::AF_INET, libc::AF_INET6) as u8

@@ -18,6 +18,11 @@ impl Sysctl {
         Self(family.pick("ipv4/ip_forward", "ipv6/conf/all/forwarding").into())
     }
 
+    /// Whether frames that cross a bridge pass this family's hooks. It exists once `br_netfilter` is loaded.
+    pub fn bridge_filtering(family: IpFamily) -> Self {
+        Self(family.pick("bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables").into())
+    }
+
     /// A setting of one link. `link` must be a name that the kernel has accepted, which rules out `/` and `..`.
     pub fn of_link(family: IpFamily, link: &str, setting: &'static str) -> Self {
         Self(format!("{}/conf/{link}/{setting}", family.pick("ipv4", "ipv6")))

@@ -1,16 +1,24 @@
-//! Pod networks with no container runtime: [`run`] gives one to a command, and [`trial`] shows a few at work.
+//! Pod networks with no container runtime: [`run`] gives one to a command, [`trial`] shows a few at work, and
+//! [`Layer`] attends to a pod that someone else has made.
 //!
-//! Both take over the process. They may move it into other namespaces for good, must be called before it has a
+//! The first two take over the process. They may move it into other namespaces for good, must be called before it has a
 //! second thread, and start its program as a plugin.
 
 #![forbid(unsafe_code)]
 
 mod error;
 mod host;
+mod layer;
 mod obstacle;
+mod options;
 mod own_plugins;
 mod pod;
 pub mod run;
 pub mod trial;
 
 pub use error::{Error, Result};
+pub use layer::Layer;
+pub use options::{NetworkOptions, PublishedPort};
+
+/// Takes a line for the user about something that does not stop the work, or that happens after it.
+pub type Warn = fn(&dyn std::fmt::Display);

@@ -16,14 +16,19 @@ pub(crate) struct Pod {
 }
 
 impl Pod {
-    /// A pod with only `lo`, which is up. Its container id starts with `podwire-` and `name`.
+    /// A pod with only `lo`, which is up.
     pub fn create(name: &str) -> Result<Self> {
         let namespace = Namespace::create()?;
         namespace.enter(Rtnl::open)??.change_link(&LinkId::loopback(), LinkChange::UP)?;
         // Plugins reach it through our descriptor, so there is no mount that a kill could leave behind.
         let netns = format!("{}/fd/{}", own_process()?.display(), namespace.as_fd().as_raw_fd());
-        let container_id = format!("podwire-{name}-{:016x}", RandomState::new().hash_one(name)).parse()?;
+        let container_id = format!("{}{:016x}", Self::id_prefix(name), RandomState::new().hash_one(name)).parse()?;
         let id = AttachmentId { container_id, ifname: "eth0".parse()? };
         Ok(Self { namespace, container: Container::new(id, netns) })
+    }
+
+    /// How the container id of a pod of this name starts.
+    pub fn id_prefix(name: &str) -> String {
+        format!("podwire-{name}-")
     }
 }

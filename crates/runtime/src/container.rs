@@ -1,9 +1,10 @@
 //! What a runtime tells plugins about a container.
 
-use cni::{Args, AttachmentId};
+use cni::{Args, AttachmentId, ContainerId, Result};
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha512};
 
-/// One interface of one container. DEL should be given the same value as its ADD.
+/// One interface of one container.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Container {
@@ -21,6 +22,11 @@ impl Container {
     /// A container with no arguments and no capability values.
     pub fn new(id: AttachmentId, netns: impl Into<String>) -> Self {
         Self { id, netns: netns.into(), args: Args::default(), capabilities: Map::new() }
+    }
+
+    /// The id that `cnitool` gives the container of the namespace at this absolute path.
+    pub fn cnitool_id(netns: &str) -> Result<ContainerId> {
+        format!("cnitool-{}", crate::cache::hex(&Sha512::digest(netns)[..10])).parse()
     }
 
     /// Gives the value of a capability, such as `portMappings` or `bandwidth`.

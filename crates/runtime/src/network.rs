@@ -1,8 +1,9 @@
 //! A network's configuration, and the part of it that each plugin is sent.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use cni::{Error, NetworkName, PluginType, Result, Version, json};
+use cni::{Code, Error, NetworkName, PluginType, Result, Version, json};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -21,20 +22,28 @@ use serde_json::{Map, Value, json};
 /// assert!(network.declares("portMappings"));
 /// # Ok::<(), podwire_runtime::cni::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Network {
     /// Its name.
     pub name: NetworkName,
     /// The version in which its plugins are called: the latest that it offers and we know.
     pub version: Version,
+    /// `disableCheck`: its plugins are never sent CHECK.
+    pub disables_check: bool,
+    /// `disableGC`: nothing of it is ever collected.
+    pub disables_gc: bool,
+    /// The file that it was read from.
+    pub file: Option<PathBuf>,
     plugins: Vec<PluginConfig>,
 }
 
 /// One plugin's entry in a [`Network`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PluginConfig {
     /// The name of its program.
     pub kind: PluginType,
+    /// Its file in the network's own folder, unless it stands in the list.
+    pub file: Option<PathBuf>,
     capabilities: Vec<String>,
     document: Value,
 }
@@ -42,12 +51,28 @@ pub struct PluginConfig {
 impl Network {
     /// Reads a document with a `plugins` list, as a `.conflist` file holds.
     pub fn from_list(document: &Value) -> Result<Self> {
-        let entries = json::member(document, "plugins").and_then(Value::as_array).filter(|list| !list.is_empty());
-        let entries = entries.ok_or_else(|| {
+        Self::from_list_and(document, |_| Ok(Vec::new()))
+    }
+
+    /// `more` gives the plugins that follow the list's own, if the list allows any.
+    pub(crate) fn from_list_and(
+        document: &Value,
+        more: impl FnOnce(&NetworkName) -> Result<Vec<PluginConfig>>,
+    ) -> Result<Self> {
+        let no_plugins = || {
             Error::invalid_config("\"plugins\" is not a list of plugins; add one, or name a lone plugin's file *.conf")
-        })?;
+        };
+        let listed = json::member(document, "plugins").filter(|list| !list.is_null());
+        let entries = listed.map(|list| list.as_array().filter(|list| !list.is_empty()).ok_or_else(no_plugins));
         let read = |(index, entry)| PluginConfig::new(entry).map_err(|error| error.about(format!("plugins[{index}]")));
-        Self::new(document, entries.iter().enumerate().map(read).collect::<Result<_>>()?)
+        let plugins = entries.transpose()?.into_iter().flatten().enumerate().map(read).collect::<Result<_>>()?;
+        let mut network = Self::new(document, plugins)?;
+        network.disables_check = switch(document, "disableCheck")?;
+        network.disables_gc = switch(document, "disableGC")?;
+        if !switch(document, "loadOnlyInlinedPlugins")? {
+            network.plugins.extend(more(&network.name)?);
+        }
+        if network.plugins.is_empty() { Err(no_plugins()) } else { Ok(network) }
     }
 
     /// Reads a lone plugin's document, as a `.conf` or `.json` file holds.
@@ -74,7 +99,7 @@ impl Network {
             Some(latest) => latest,
             None => offers().next().unwrap_or(Ok(Version::V0_1_0))?,
         };
-        Ok(Self { name, version, plugins })
+        Ok(Self { name, version, disables_check: false, disables_gc: false, file: None, plugins })
     }
 
     /// Its plugins, in the order of ADD.
@@ -87,8 +112,35 @@ impl Network {
         self.plugins.iter().any(|plugin| plugin.declares(capability))
     }
 
+    /// The network as a list that stands on its own, whatever files it came from.
+    pub fn to_list(&self) -> Value {
+        json!({
+            "cniVersion": self.version,
+            "name": self.name,
+            "disableCheck": self.disables_check,
+            "disableGC": self.disables_gc,
+            "loadOnlyInlinedPlugins": true,
+            "plugins": Vec::from_iter(self.plugins.iter().map(PluginConfig::document)),
+        })
+    }
+
+    /// Its file, or else its name, for a message.
+    pub(crate) fn origin(&self) -> String {
+        self.file.as_ref().map_or_else(|| format!("network {}", self.name), |file| file.display().to_string())
+    }
+
+    /// Fails unless the network's version is among those that a plugin speaks.
+    pub(crate) fn check_spoken(&self, plugin: &PluginType, versions: &[String]) -> Result<()> {
+        if versions.iter().any(|version| version == self.version.as_str()) {
+            return Ok(());
+        }
+        let problem =
+            format!("plugin {plugin} does not speak version {}, only {:.200}", self.version, versions.join(", "));
+        Err(Error::new(Code::INCOMPATIBLE_VERSION, format!("{problem}; change cniVersion, or upgrade the plugin")))
+    }
+
     /// What `plugin` reads on standard input: its own entry, and the keys that are the runtime's to set.
-    pub(crate) fn input(&self, plugin: &PluginConfig, values: &Map<String, Value>, previous: Option<Value>) -> Value {
+    pub(crate) fn input(&self, plugin: &PluginConfig, values: &Map<String, Value>, keys: &Map<String, Value>) -> Value {
         let mut input = plugin.document.as_object().cloned().unwrap_or_default();
         let mut set = |key: &str, value: Option<Value>| {
             // A plugin would take another spelling for the same key, and might prefer it.
@@ -97,7 +149,8 @@ impl Network {
         };
         set("name", Some(json!(self.name)));
         set("cniVersion", Some(json!(self.version)));
-        set("prevResult", previous);
+        set("prevResult", None);
+        keys.iter().for_each(|(key, value)| set(key, Some(value.clone())));
         set("capabilities", None);
         let mut granted = values.clone();
         granted.retain(|capability, _| plugin.declares(capability));
@@ -108,8 +161,20 @@ impl Network {
     }
 }
 
+/// libcni takes these as text too.
+fn switch(document: &Value, key: &str) -> Result<bool> {
+    match json::member(document, key) {
+        None | Some(Value::Null) => Ok(false),
+        Some(Value::Bool(value)) => Ok(*value),
+        Some(other) => {
+            let value = other.as_str().and_then(|text| text.to_ascii_lowercase().parse().ok());
+            value.ok_or_else(|| Error::invalid_config(format!("{key}: write true or false")))
+        }
+    }
+}
+
 impl PluginConfig {
-    fn new(document: &Value) -> Result<Self> {
+    pub(crate) fn new(document: &Value) -> Result<Self> {
         #[derive(Deserialize)]
         struct Known {
             #[serde(rename = "type")]
@@ -120,7 +185,7 @@ impl PluginConfig {
 
         let Known { kind, capabilities } = json::decode(document)?;
         let capabilities = capabilities.into_iter().filter_map(|(name, declared)| declared.then_some(name)).collect();
-        Ok(Self { kind, capabilities, document: document.clone() })
+        Ok(Self { kind, file: None, capabilities, document: document.clone() })
     }
 
     /// The entry as it was written.
@@ -136,8 +201,6 @@ impl PluginConfig {
 
 #[cfg(test)]
 mod tests {
-    use cni::Code;
-
     use super::*;
 
     #[test]
@@ -174,7 +237,7 @@ mod tests {
             "Extra": {"Deep": [null, u64::MAX]},
             "runtimeConfig": {"portMappings": [1]},
         });
-        assert_eq!(network.input(&network.plugins[0], values.as_object().unwrap(), None), expected);
+        assert_eq!(network.input(&network.plugins[0], values.as_object().unwrap(), &Map::new()), expected);
     }
 
     #[test]

@@ -16,10 +16,12 @@ const FIRST_REGISTER: u32 = 8;
 const LINK_HEADER: u32 = 0;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
+const META_PROTOCOL: u32 = 1;
 const META_IIFNAME: u32 = 6;
 const META_OIFNAME: u32 = 7;
 const META_NFPROTO: u32 = 15;
 const META_L4PROTO: u32 = 16;
+const META_PKTTYPE: u32 = 19;
 const CT_STATUS: u32 = 2;
 const CT_PROTO_DST: u32 = 12;
 const CT_ORIGINAL: u8 = 0;
@@ -42,12 +44,13 @@ enum Sense {
 /// Appends a rule's expressions to `list`.
 pub(super) fn compile(rule: &Rule, table: Family, list: &mut Message) {
     let family = if let Family::Ip(family) = table { Some(family) } else { None };
-    let mut compiler = Compiler { list, family };
+    let mut compiler = Compiler { list, table, family };
     rule.statements.iter().for_each(|statement| compiler.statement(statement));
 }
 
 struct Compiler<'a> {
     list: &'a mut Message,
+    table: Family,
     /// The family that every packet has at this point of the rule.
     family: Option<IpFamily>,
 }
@@ -102,6 +105,10 @@ impl Compiler<'_> {
             Test::OutputLinkPrefix(prefix) => {
                 self.load(&[Field::OutputLink]);
                 self.compare(prefix.as_bytes(), sense);
+            }
+            Test::FrameForHost => {
+                self.meta(FIRST_REGISTER, META_PKTTYPE);
+                self.compare(&[libc::PACKET_HOST], sense);
             }
             Test::ForeignSource => {
                 let question = FIB_OF_SOURCE | FIB_THROUGH_INPUT;
@@ -158,7 +165,13 @@ impl Compiler<'_> {
 
     /// An offset into a header means nothing until the family is known.
     fn require(&mut self, family: IpFamily) {
-        if self.family.replace(family) != Some(family) {
+        if self.family.replace(family) == Some(family) {
+            return;
+        }
+        if self.table == Family::Bridge {
+            self.meta(FIRST_REGISTER, META_PROTOCOL);
+            self.compare(&(family.pick(libc::ETH_P_IP, libc::ETH_P_IPV6) as u16).to_be_bytes(), Sense::Holds);
+        } else {
             self.meta(FIRST_REGISTER, META_NFPROTO);
             self.compare(&[family.number()], Sense::Holds);
         }

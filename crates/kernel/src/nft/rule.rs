@@ -137,6 +137,8 @@ pub enum Test {
     Member(Vec<Field>, String),
     /// The destination address is this host's own.
     LocalDestination,
+    /// The frame is neither another host's nor a multicast.
+    FrameForHost,
     /// No route to the source leads back through the input link.
     ForeignSource,
     /// The packet has this VXLAN network identifier. The rule must have matched UDP and a port.
@@ -219,6 +221,7 @@ impl Test {
             Self::DestinationIn(net) => write!(f, "{} {operator}{net}", Field::Destination(IpFamily::of(net.addr()))),
             Self::InputLinkPrefix(prefix) => write!(f, "iifname {operator}{:?}", format!("{prefix}*")),
             Self::OutputLinkPrefix(prefix) => write!(f, "oifname {operator}{:?}", format!("{prefix}*")),
+            Self::FrameForHost => write!(f, "meta pkttype {operator}host"),
             Self::ForeignSource => write!(f, "fib saddr . iif oif {operator}0"),
             Self::VxlanId(id) => write!(f, "@th,96,24 {operator}{id}"),
             Self::Member(fields, set) => write!(f, "{} {operator}@{set}", Joined(fields, " . ")),

@@ -19,6 +19,7 @@ use crate::{Mac, Namespace, Vxlan};
 const IFINFOMSG_BYTES: usize = 16;
 const IFF_UP: u32 = libc::IFF_UP as u32;
 const IFF_LOOPBACK: u32 = libc::IFF_LOOPBACK as u32;
+const IFF_POINTOPOINT: u32 = libc::IFF_POINTOPOINT as u32;
 const IFF_PROMISC: u32 = libc::IFF_PROMISC as u32;
 const IFF_RUNNING: u32 = libc::IFF_RUNNING as u32;
 const IFF_LOWER_UP: u32 = libc::IFF_LOWER_UP as u32;
@@ -118,6 +119,11 @@ impl Link {
     /// Whether it has been set promiscuous.
     pub fn is_promiscuous(&self) -> bool {
         self.flags & IFF_PROMISC != 0
+    }
+
+    /// Whether it has one peer only, as a VPN's link does.
+    pub fn is_point_to_point(&self) -> bool {
+        self.flags & IFF_POINTOPOINT != 0
     }
 
     /// Whether it is `lo`.

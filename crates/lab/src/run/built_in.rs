@@ -7,10 +7,10 @@ use std::net::Ipv4Addr;
 use ipnet::{IpNet, Ipv4Net};
 use kernel::{IpFamily, Link, Rtnl};
 use runtime::Network;
+use runtime::pod::HairpinMode;
 use serde_json::json;
 
-use super::{HairpinMode, NetworkOptions};
-use crate::{Error, Result, host};
+use crate::{Error, NetworkOptions, Result, host};
 
 const BRIDGE_PREFIX: &str = "pwrun";
 /// One from each private block, since a VPN may claim a whole block.

@@ -6,11 +6,11 @@ use std::process::Command;
 
 use kernel::PrivateMounts;
 
+use super::FAILED;
 use super::resolver::RESOLV_CONF;
 use super::signals::Signals;
-use super::{FAILED, Warn};
-use crate::Result;
 use crate::pod::Pod;
+use crate::{Result, Warn};
 
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;

@@ -2,47 +2,56 @@
 
 mod attachment;
 mod built_in;
+mod choice;
 mod command;
-mod options;
-mod plan;
 mod resolver;
 mod signals;
 
 use std::process::Command;
 
 use self::attachment::Attachment;
-pub use self::options::{HairpinMode, NetworkOptions, Options, PublishedPort};
-use self::plan::Plan;
+use self::choice::Choice;
 use self::signals::Signals;
 use crate::host::Host;
-use crate::{Result, obstacle};
+use crate::{NetworkOptions, PublishedPort, Result, Warn, obstacle};
 
 /// The exit status when podwire itself fails, as `env` and `timeout` have it.
 pub const FAILED: u8 = 125;
 
-/// Takes a line for the user about something that does not stop the run, or that happens after it.
-pub type Warn = fn(&dyn std::fmt::Display);
+/// Where and how to wire the pod.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Use a throwaway host instead of this machine.
+    pub sandbox: bool,
+    /// The host's ports that lead to the pod.
+    pub ports: Vec<PublishedPort>,
+    /// The network.
+    pub network: NetworkOptions,
+}
 
 /// Sets a pod up, runs `command` in it and tears it down. Returns the status to exit with, as a shell would give it.
 pub fn run(options: &Options, command: Command, warn: Warn) -> Result<u8> {
-    let plan = Plan::new(options, warn)?;
-    let host =
-        if options.sandbox { Host::sandbox(&plan.state_folders(), &plan.plugin_path)? } else { Host::machine()? };
+    let choice = Choice::new(options, warn)?;
+    let host = match options.sandbox {
+        true => Host::sandbox(&choice.state_folders(&options.network), &options.network.program_folders())?,
+        false => Host::machine()?,
+    };
     let mut signals = Signals::catch()?;
 
-    let attachment = match (signals.defer(|| host.work(|| Attachment::set_up(&plan))), signals.deferred()) {
-        (Ok(attachment), _) => attachment,
-        (Err(error), None) => return Err(obstacle::suspect_modules(error)),
-        (Err(error), Some(signal)) => {
-            warn(&error);
-            return Ok(command::status_of_signal(signal));
-        }
-    };
+    let attachment =
+        match (signals.defer(|| host.work(|| Attachment::set_up(&choice, options, warn))), signals.deferred()) {
+            (Ok(attachment), _) => attachment,
+            (Err(error), None) => return Err(obstacle::suspect_modules(error)),
+            (Err(error), Some(signal)) => {
+                warn(&error);
+                return Ok(command::status_of_signal(signal));
+            }
+        };
     let status = match signals.deferred() {
         Some(signal) => Ok(command::status_of_signal(signal)),
         None => {
             let resolv_conf = resolver::for_pod(&attachment.result);
-            if resolv_conf.nameservers.is_empty() && !options.sandbox {
+            if resolv_conf.nameservers.is_empty() && !options.sandbox && !attachment.result.ips.is_empty() {
                 warn(&"this machine knows no name server that a pod can reach; give the network a \"dns\" key");
             }
             command::run(command, &attachment.pod, &resolver::render(&resolv_conf), &mut signals, warn)

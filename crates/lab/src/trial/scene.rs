@@ -120,6 +120,6 @@ impl Wiring {
     }
 
     pub fn del(&self, pod: &TrialPod) -> Result<()> {
-        Ok(self.runtime.del(&self.network, &pod.pod.container, Some(&pod.result))?)
+        Ok(self.runtime.del(&self.network, &pod.pod.container)?)
     }
 }

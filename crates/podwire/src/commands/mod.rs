@@ -2,6 +2,7 @@
 
 mod agent;
 mod cluster_flags;
+mod cni;
 mod controller;
 mod daemon_flags;
 mod install_cni;
@@ -9,6 +10,7 @@ mod manifest;
 mod network_flags;
 mod node_flags;
 mod passed_flags;
+mod pod;
 mod range_flags;
 mod ranges;
 mod repair;
@@ -50,6 +52,8 @@ pub struct Podwire {
 enum Command {
     Try(trial::Try),
     Run(run::Run),
+    Pod(pod::Pod),
+    Cni(cni::Cni),
     InstallCni(install_cni::InstallCni),
     Manifest(manifest::Manifest),
     Controller(controller::Controller),
@@ -65,6 +69,8 @@ impl Podwire {
         let outcome = match self.command {
             Command::Try(command) => command.execute(),
             Command::Run(command) => return command.execute(),
+            Command::Pod(command) => command.execute(),
+            Command::Cni(command) => command.execute(),
             Command::InstallCni(command) => command.execute(),
             Command::Manifest(command) => command.execute(),
             Command::Controller(command) => command.execute(),

@@ -4,13 +4,16 @@ use std::ffi::OsString;
 use std::process::{Command, ExitCode};
 
 use clap::Args;
-use lab::run::{FAILED, Options, PublishedPort};
+use lab::PublishedPort;
+use lab::run::{FAILED, Options};
 
 use super::WRONG_USAGE;
 use super::network_flags::NetworkFlags;
 use crate::output;
 
 /// Run a command in a new pod network
+///
+/// With no network configured, or with --sandbox and no folder of configs, a built-in one is used.
 ///
 /// The network is torn down when the command ends. The exit status is the command's, 128 plus the signal that ended
 /// it, 126 if it cannot be run, 127 if it is not found, or 125 if podwire itself fails.

@@ -5,6 +5,7 @@ use anyhow::Result;
 use clap::Args;
 use cluster::{Connection, Readiness};
 use prometheus_client::registry::Registry;
+use runtime::pod::Kubenet;
 use store::Store;
 
 use super::cluster_flags::{ClusterFlags, block_on};
@@ -39,6 +40,7 @@ pub struct Uninstall {
 impl Uninstall {
     pub fn execute(self) -> Result<()> {
         let mut done = agent::uninstall(Store::from_env(), &self.folders.get())?;
+        done.removed.extend(Kubenet::remove_if_idle()?.then(|| "kubenet's bridge and rules".into()));
         block_on(async {
             let stop = stop_signal()?;
             unpublish(&self.cluster.connection(), self.node.node_name, &mut done).await;

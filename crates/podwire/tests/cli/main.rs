@@ -2,8 +2,10 @@
 
 #![cfg(test)]
 
+mod cni;
 mod install;
 mod manifest;
+mod pod;
 mod run;
 mod sandbox;
 mod signals;
@@ -20,6 +22,8 @@ fn main() -> std::process::ExitCode {
         install::tests,
         manifest::tests,
         swap::tests,
+        cni::tests,
+        pod::tests,
         run::tests,
         signals::tests,
         sandbox::tests,

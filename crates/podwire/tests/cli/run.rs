@@ -25,6 +25,8 @@ pub fn tests() -> Vec<Test> {
         the_pod_cidr_reaches_a_network_that_asks_for_it,
         a_failed_chain_is_rolled_back_and_runs_nothing,
         a_failed_teardown_is_reported,
+        the_next_run_deletes_the_pod_of_one_that_was_killed,
+        any_network_plugin_can_be_chosen,
         the_reference_plugins_work.needs(Need::Reference).needs(Need::Program("iptables")),
         the_networks_name_servers_are_the_pods,
         the_hosts_name_servers_are_used_if_a_pod_can_reach_them,
@@ -166,6 +168,23 @@ fn a_failed_teardown_is_reported() {
     run(&host, CONFIGURED, "true").exits(125, &["DEL by plugin faulty"]);
     run(&host, CONFIGURED, "exit 3").exits(3, &["DEL by plugin faulty"]);
     host.assert_clean();
+}
+
+fn the_next_run_deletes_the_pod_of_one_that_was_killed() {
+    let host = host();
+    host.sh(&format!("{PODWIRE} run -p 8080:80 -- sh -c 'kill -KILL $PPID' || true"));
+    assert_eq!(host.leases("podwire-run").len(), 1);
+    run(&host, "-p 8080:80", "true").succeeds();
+    host.assert_clean();
+}
+
+fn any_network_plugin_can_be_chosen() {
+    let host = host();
+    let seen = |flags| run(&host, &format!("--sandbox --network-plugin {flags}"), "ip -4 -o address").succeeds();
+    assert!(seen("kubenet --pod-cidr 10.9.0.0/24").contains("10.9.0.2/24"));
+    assert!(!seen("no-op").contains("eth0"));
+    run(&host, "--network-plugin cni --cni-conf-dir /run/net.d", "true").exits(125, &["no usable network config"]);
+    assert_untouched(&host);
 }
 
 fn the_reference_plugins_work() {

@@ -27,7 +27,7 @@ fn wrong_usage_exits_2_and_names_the_fault() {
         ("run --sandbox --publish 80 -- true", "8080:80"),
         ("run --sandbox --publish 0:80 -- true", "from 1 to 65535"),
         ("run --sandbox --publish 80:80/icmp -- true", "/udp"),
-        ("run --sandbox --pod-cidr 10.1.0.0 -- true", "10.1.0.0/24"),
+        ("run --sandbox --pod-cidr 10.1.0.0 -- true", "a CIDR like"),
         ("run --sandbox --pod-cidr 10.1.0.7/24 -- true", "write 10.1.0.0/24"),
         ("run --sandbox --pod-cidr 10.1.0.0/31 -- true", "/30 or wider"),
         ("run --sandbox --pod-cidr 10.1.0.0/24,10.2.0.0/24 -- true", "one of each family"),

@@ -1,7 +1,5 @@
 //! Masquerade: a pod's address selects the chain of its subnet, which spares that subnet and multicast.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
-
 use ipnet::IpNet;
 use kernel::IpFamily;
 use kernel::nft::Statement::{Masquerade, Unless, VerdictByMap};
@@ -32,10 +30,7 @@ pub(super) fn plan(record: &Record, owner: &Key) -> Option<Part> {
 }
 
 fn subnet_chain(subnet: IpNet) -> Chain {
-    let multicast = match subnet {
-        IpNet::V4(_) => IpNet::new_assert(Ipv4Addr::new(224, 0, 0, 0).into(), 4),
-        IpNet::V6(_) => IpNet::new_assert(Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0).into(), 8),
-    };
+    let multicast = IpFamily::of(subnet.addr()).multicast();
     let statements = [Unless(Test::DestinationIn(subnet)), Unless(Test::DestinationIn(multicast)), Masquerade];
     Chain {
         // `nft` could not read a saved ruleset back if a name had a colon.

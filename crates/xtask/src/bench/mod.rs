@@ -1,5 +1,6 @@
 //! The benchmarks. Each measures the release build and returns a table of its targets.
 
+mod cni_calls;
 mod node_agent;
 mod node_ranges;
 mod pod_setup;
@@ -35,6 +36,8 @@ enum Benchmark {
     NodeRanges,
     /// The agent, and the path between pods
     NodeAgent,
+    /// The runtime library, and `podwire cni` beside cnitool
+    CniCalls,
 }
 
 /// Prints Markdown on standard output, and progress on standard error.
@@ -51,6 +54,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::PodSetup => pod_setup::run(&dist, &results, args.quick)?,
             Benchmark::NodeRanges => node_ranges::run(&dist, &results, args.quick)?,
             Benchmark::NodeAgent => node_agent::run(&dist, &results, args.quick)?,
+            Benchmark::CniCalls => cni_calls::run(&dist, &results, args.quick)?,
         };
         println!("\n{table}");
         missed += table.missed();
@@ -62,7 +66,7 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Runs one of the tools in `tools/bench` that measure `podwire` in a cluster, and reads its report.
+/// Runs one of the tools in `tools/bench` that measure `podwire`, and reads its report.
 fn run_tool<T: DeserializeOwned>(name: &str, dist: &Path, results: &Path, quick: bool) -> Result<T> {
     let json = results.join(name).with_extension("json");
     let mut command = Command::new(shell::repository("tools/bench").join(name));
