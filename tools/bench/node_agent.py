@@ -56,8 +56,8 @@ class Bench:
             node["status"]["addresses"][0]["address"] = f"192.0.2.{number}"
             self.api.call("POST", NODES, node)
 
-    def start_agent(self, number, backend):
-        flags = [f"--node-name=bench-{number:05}", f"--backend={backend}", "--log-format=json"]
+    def start_agent(self, number, backend, *more):
+        flags = [f"--node-name=bench-{number:05}", f"--backend={backend}", "--log-format=json", *more]
         return Daemon(*self.command("on", HOSTS[number], self.podwire, "agent", *flags))
 
     @staticmethod

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use kernel::IpFamily;
+use policy::Isolation;
 use serde::{Deserialize, Serialize};
 
 use crate::Backend;
@@ -32,11 +33,26 @@ pub struct Advert {
     /// The families in which a probe has shown that its segment carries pod addresses.
     #[serde(default)]
     pub direct: Vec<IpFamily>,
+    /// What it enforces.
+    #[serde(default, skip_serializing_if = "is_usual")]
+    pub isolation: Isolation,
+}
+
+fn is_usual(isolation: &Isolation) -> bool {
+    *isolation == Isolation::default()
 }
 
 impl Advert {
     pub(crate) fn new(backend: Backend, interface: String, addresses: Vec<IpNet>, mtu: u32) -> Self {
-        Self { version: VERSION, backend, interface, addresses, mtu, direct: Vec::new() }
+        Self {
+            version: VERSION,
+            backend,
+            interface,
+            addresses,
+            mtu,
+            direct: Vec::new(),
+            isolation: Isolation::default(),
+        }
     }
 
     /// Reads another node's word, which may be anything.

@@ -15,6 +15,9 @@ pub enum Error {
     /// The folder of plugins.
     #[error(transparent)]
     Install(#[from] install::Error),
+    /// Something that is expected in a moment, and worth no Event.
+    #[error("{0}")]
+    Waiting(String),
     /// The node, as it is or as the flags describe it, cannot have a pod network.
     #[error("{message}")]
     Unfit {

@@ -42,11 +42,15 @@ pub fn repair(store: Store, clear_leftovers: Option<&Path>, mut report: impl FnM
 fn restore_network(store: &Store, saved: Saved, report: &mut impl FnMut(String)) -> Result<Vec<crate::Error>> {
     // A running agent knows better.
     let Some(_charge) = Charge::take(store)? else { return Ok(Vec::new()) };
+    let only_audits = saved.settings.policy_audit;
     let mut network = Network::open(saved.settings)?;
     network.recall(saved.nodes);
     let outcome = network.converge()?;
     if outcome.changes > outcome.refusals.len() {
         report(format!("restored {} of the node's links, routes and rules", outcome.changes - outcome.refusals.len()));
+    }
+    if !only_audits && saved.isolated.shut_if_open(network.netfilter())? {
+        report("the policy rules were lost; isolated pods get no new connections until an agent runs".into());
     }
     if network.site().map_or(Ok(false), |site| forward_chain::open(network.netfilter(), site))? {
         report("let pod traffic through iptables' FORWARD chain".into());

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use store::Store;
 
 use crate::host::{self, if_exists};
+use crate::isolation::Isolated;
 use crate::{Advert, Node, Result, Settings};
 
 const VERSION: u32 = 1;
@@ -23,6 +24,8 @@ pub struct Saved<N = Node> {
     /// What keeps the node from working as it should.
     pub problems: Vec<String>,
     pub nodes: Vec<N>,
+    #[serde(default)]
+    pub isolated: Isolated,
 }
 
 fn folder(store: &Store) -> PathBuf {
@@ -35,7 +38,7 @@ fn path(store: &Store) -> PathBuf {
 
 impl<'a> Saved<&'a Node> {
     pub fn new(settings: Settings, advert: Option<Advert>, problems: Vec<String>, nodes: Vec<&'a Node>) -> Self {
-        Self { version: VERSION, settings, advert, problems, nodes }
+        Self { version: VERSION, settings, advert, problems, nodes, isolated: Isolated::default() }
     }
 
     pub fn write(&self, store: &Store) -> Result<()> {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
+use policy::Isolation;
 use serde::{Deserialize, Serialize};
 
 /// How pod traffic gets from node to node.
@@ -52,6 +53,8 @@ pub struct Settings {
     pub vxlan_id: u32,
     pub vxlan_port: u16,
     pub vxlan_checksum_offload: bool,
+    pub isolation: Isolation,
+    pub policy_audit: bool,
 }
 
 impl Default for Settings {
@@ -67,6 +70,8 @@ impl Default for Settings {
             vxlan_id: 4096,
             vxlan_port: 4789,
             vxlan_checksum_offload: true,
+            isolation: Isolation::default(),
+            policy_audit: false,
         }
     }
 }

@@ -94,6 +94,7 @@ fn remove_network(node: &store::Node, done: &mut Uninstalled) -> Result<()> {
         done.removed.push(format!("link {}", tunnel::TUNNEL));
     }
     done.removed.extend(forward_chain::close(node.netfilter()?)?.then(|| "rules in iptables' FORWARD chain".into()));
+    remove_table(node, crate::isolation::ruleset::TABLE, done)?;
     remove_table(node, ruleset::TABLE, done)
 }
 

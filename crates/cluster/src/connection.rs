@@ -26,9 +26,20 @@ pub struct ConnectError {
 }
 
 impl Connection {
+    /// Whether anything names a cluster.
+    pub fn has_credentials(&self) -> bool {
+        let has_default = std::env::home_dir().is_some_and(|home| home.join(".kube/config").is_file());
+        // As for kubectl, a variable that names only missing or empty files names nothing.
+        let files = std::env::var_os("KUBECONFIG").filter(|files| !files.is_empty());
+        let has_listed =
+            files.map(|files| std::env::split_paths(&files).any(|it| it.metadata().is_ok_and(|it| it.len() > 0)));
+        self.kubeconfig.is_some()
+            || self.api_server.is_some()
+            || has_listed.unwrap_or(has_default || is_set("KUBERNETES_SERVICE_HOST"))
+    }
+
     /// Reads the credentials. The server is not contacted yet.
     pub async fn open(&self) -> Result<Api, ConnectError> {
-        let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
         let (origin, config) = match &self.kubeconfig {
             Some(path) => (format!("the kubeconfig {path:?}"), from_file(Kubeconfig::read_from(path)).await),
             None if is_set("KUBECONFIG") => {
@@ -47,6 +58,10 @@ impl Connection {
         });
         client.map_err(|cause| ConnectError { origin, cause })
     }
+}
+
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty())
 }
 
 async fn from_file(file: Result<Kubeconfig, kube::config::KubeconfigError>) -> Result<Config, String> {

@@ -21,15 +21,15 @@ const QUIET_PERIOD: Duration = Duration::from_secs(5 * 60);
 const PAUSE: Duration = Duration::from_millis(20);
 const QUEUED_EVENTS: usize = 1024;
 const ATTEMPTS: u32 = 5;
-/// The Events of objects that have no namespace go here.
-const EVENTS: &str = "/api/v1/namespaces/default/events";
 
-/// The object that a warning is about. It has no namespace.
+/// The object that a warning is about.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "the fields are Kubernetes' own")]
 pub struct Subject {
     pub api_version: &'static str,
     pub kind: &'static str,
+    /// Empty if it has none.
+    pub namespace: String,
     pub name: String,
     pub uid: String,
 }
@@ -37,7 +37,7 @@ pub struct Subject {
 impl Subject {
     /// A Node.
     pub fn node(name: &str, uid: &str) -> Self {
-        Self { api_version: "v1", kind: "Node", name: name.to_owned(), uid: uid.to_owned() }
+        Self { api_version: "v1", kind: "Node", namespace: String::new(), name: name.to_owned(), uid: uid.to_owned() }
     }
 
     /// A warning about this object.
@@ -133,16 +133,17 @@ async fn deliver(api: &Api, component: &str, warning: &Warning, digest: u64) {
 async fn send(api: &Api, component: &str, Warning { subject, reason, message }: &Warning, digest: u64) -> Result<()> {
     let name = format!("{}.{digest:016x}", format!("{:.200}", subject.name).trim_end_matches(['.', '-']));
     let now = format!("{:.0}", Timestamp::now());
-    let Subject { api_version, kind, uid, .. } = subject;
+    let Subject { api_version, kind, namespace, uid, .. } = subject;
+    let events = format!("/api/v1/namespaces/{}/events", if namespace.is_empty() { "default" } else { namespace });
     let event = json!({
         "metadata": {"name": name},
-        "involvedObject": {"apiVersion": api_version, "kind": kind, "name": subject.name, "uid": uid},
+        "involvedObject": {"apiVersion": api_version, "kind": kind, "namespace": namespace, "name": subject.name, "uid": uid},
         "type": "Warning", "reason": reason, "message": message, "source": {"component": component},
         "firstTimestamp": now, "lastTimestamp": now, "count": 1,
     });
-    match api.create(EVENTS, &event).await {
+    match api.create(&events, &event).await {
         Err(error) if error.is_conflict() => {
-            api.patch(&format!("{EVENTS}/{name}"), &Patch::Merge(json!({"lastTimestamp": now}))).await
+            api.patch(&format!("{events}/{name}"), &Patch::Merge(json!({"lastTimestamp": now}))).await
         }
         outcome => outcome,
     }

@@ -36,7 +36,7 @@ impl Object for ClusterCidr {
 impl ClusterCidr {
     pub fn subject(&self) -> Subject {
         let (name, uid) = (self.metadata.name.clone(), self.metadata.uid.clone());
-        Subject { api_version: "networking.x-k8s.io/v1", kind: "ClusterCIDR", name, uid }
+        Subject { api_version: "networking.x-k8s.io/v1", kind: "ClusterCIDR", namespace: String::new(), name, uid }
     }
 
     pub fn has_finalizer(&self) -> bool {

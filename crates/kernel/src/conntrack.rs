@@ -1,6 +1,6 @@
 //! Tracked flows. The kernel decides a flow's address translation once, at its first packet.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use crate::error::{Attempt, Result};
 use crate::netfilter::{self, Netfilter};
@@ -30,7 +30,9 @@ const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 /// A tracked flow.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Flow {
-    /// Where the client sends.
+    /// Who started it.
+    pub client: IpAddr,
+    /// Where the client sends. The port is 0 in a protocol that has none.
     pub destination: SocketAddr,
     /// Where that really goes, after any translation.
     pub server: SocketAddr,
@@ -42,12 +44,14 @@ pub struct Flow {
 impl Flow {
     fn parse(message: Payload<'_>, family: IpFamily) -> Option<Self> {
         let endpoint = |tuple: Payload<'_>, address: u16, port: u16| {
-            let port = u16::from_be_bytes(tuple.descend(&[CTA_TUPLE_PROTO, port])?.array_at(0)?);
+            let port =
+                tuple.descend(&[CTA_TUPLE_PROTO, port]).and_then(|it| it.array_at(0)).map_or(0, u16::from_be_bytes);
             Some(SocketAddr::new(tuple.descend(&[CTA_TUPLE_IP, address])?.address()?, port))
         };
         let attributes = message.after(netfilter::HEADER_BYTES);
         let (original, reply) = (attributes.get(CTA_TUPLE_ORIG)?, attributes.get(CTA_TUPLE_REPLY)?);
         Some(Self {
+            client: original.descend(&[CTA_TUPLE_IP, family.pick(CTA_IP_V4_SRC, CTA_IP_V6_SRC)])?.address()?,
             destination: endpoint(original, family.pick(CTA_IP_V4_DST, CTA_IP_V6_DST), CTA_PROTO_DST_PORT)?,
             server: endpoint(reply, family.pick(CTA_IP_V4_SRC, CTA_IP_V6_SRC), CTA_PROTO_SRC_PORT)?,
             tuple: original.0.to_vec(),
@@ -58,19 +62,26 @@ impl Flow {
 }
 
 impl Netfilter {
-    /// The flows of one family and protocol that `is_wanted` picks.
-    pub fn flows(&self, family: IpFamily, protocol: Protocol, is_wanted: impl Fn(&Flow) -> bool) -> Result<Vec<Flow>> {
+    /// The flows of one family, and of one protocol or all, that `is_wanted` picks.
+    pub fn flows(
+        &self,
+        family: IpFamily,
+        protocol: Option<Protocol>,
+        is_wanted: impl Fn(&Flow) -> bool,
+    ) -> Result<Vec<Flow>> {
         let mut request = netfilter::request(SUBSYSTEM, IPCTNL_MSG_CT_GET, 0, family.number());
-        request.nest(CTA_FILTER, |filter| {
-            filter.u32(CTA_FILTER_ORIG_FLAGS, FILTER_BY_PROTOCOL);
-        });
-        request.nest(CTA_TUPLE_ORIG, |tuple| {
-            tuple.nest(CTA_TUPLE_PROTO, |transport| {
-                transport.u8(CTA_PROTO_NUM, protocol as u8);
+        if let Some(protocol) = protocol {
+            request.nest(CTA_FILTER, |filter| {
+                filter.u32(CTA_FILTER_ORIG_FLAGS, FILTER_BY_PROTOCOL);
             });
-        });
+            request.nest(CTA_TUPLE_ORIG, |tuple| {
+                tuple.nest(CTA_TUPLE_PROTO, |transport| {
+                    transport.u8(CTA_PROTO_NUM, protocol as u8);
+                });
+            });
+        }
         let flows = self.0.dump(request, |message| Flow::parse(message, family).filter(&is_wanted));
-        flows.doing(|| format!("list the tracked {protocol} flows (module nf_conntrack_netlink)"))
+        flows.doing(|| "list the tracked flows (module nf_conntrack_netlink)".into())
     }
 
     /// Forgets a flow, if it is still tracked, so that its next packet meets the rules afresh.

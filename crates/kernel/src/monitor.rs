@@ -47,8 +47,6 @@ pub enum Notice {
 pub struct Monitor {
     socket: Socket,
     parse: fn(u16, Payload<'_>) -> Option<Notice>,
-    /// The socket whose changes are no news.
-    own_port: Option<u32>,
 }
 
 impl Monitor {
@@ -58,25 +56,20 @@ impl Monitor {
         let ipv6 = [RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV6_NETCONF];
         let socket = Socket::subscribe(None, &[&[RTNLGRP_LINK, RTNLGRP_NEIGH], &ipv4[..], &ipv6].concat());
         let socket = socket.doing(|| "subscribe to changes of links and routes".into())?;
-        Ok(Self { socket, parse: parse_routing, own_port: None })
+        Ok(Self { socket, parse: parse_routing })
     }
 
     /// Subscribes to the changes of nftables that are not made through `own`.
     pub fn of_nftables(own: &Netfilter) -> Result<Self> {
         let action = || "subscribe to changes of nftables".to_owned();
         let socket = Socket::subscribe(Some(rustix::net::netlink::NETFILTER), &[libc::NFNLGRP_NFTABLES as u32]);
-        Ok(Self {
-            socket: socket.doing(action)?,
-            parse: nft::parse_notice,
-            own_port: Some(own.0.port().doing(action)?),
-        })
+        let socket = socket.and_then(|socket| socket.ignore(own.0.port()?).map(|()| socket));
+        Ok(Self { socket: socket.doing(action)?, parse: nft::parse_notice })
     }
 
     /// Shows `visit` the notices that are waiting, without waiting for more.
     pub fn drain(&self, mut visit: impl FnMut(Notice)) -> Result<()> {
-        let is_whole = self.socket.drain(|kind, port, payload| {
-            (self.parse)(kind, payload).filter(|_| Some(port) != self.own_port).into_iter().for_each(&mut visit);
-        });
+        let is_whole = self.socket.drain(|kind, payload| (self.parse)(kind, payload).into_iter().for_each(&mut visit));
         if !is_whole.doing(|| "read the kernel's notices".into())? {
             visit(Notice::Missed);
         }

@@ -16,9 +16,14 @@ pub enum Format {
 
 /// Prints a line of a report. A reader that has left, as `head` does, is no reason to stop working.
 pub fn line(text: impl Display) -> Result<()> {
+    line_for_reader(text).map(drop)
+}
+
+/// The same, for a report with no end. Returns whether anyone still reads it.
+pub fn line_for_reader(text: impl Display) -> Result<bool> {
     match writeln!(anstream::stdout(), "{text}") {
-        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.context("cannot write to standard output"),
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
+        outcome => outcome.map(|()| true).context("cannot write to standard output"),
     }
 }
 

@@ -7,6 +7,7 @@
 //!
 //! Locks are taken in this order: an entry, the [`Leases`], other entries (never waiting), the rules.
 
+mod agent;
 mod error;
 mod key;
 mod leases;
@@ -16,6 +17,7 @@ mod record;
 mod records;
 mod rules;
 
+pub use agent::{ADMITTED, Question};
 pub use error::{Error, Result, warn};
 pub use key::{HOST_LINK_PREFIX, Key, hex, reference_name};
 pub use leases::{Holder, Leases};

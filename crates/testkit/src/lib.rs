@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod daemon;
 pub mod harness;
+pub mod probes;
 pub mod relay;
 
 mod call;

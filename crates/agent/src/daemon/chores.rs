@@ -23,6 +23,7 @@ impl Agent {
             Chore::Recall => (Topic::Saving, self.recall()),
             Chore::Audit => return self.audit(),
             Chore::Network => (Topic::Network, self.converge()),
+            Chore::Policy => (Topic::Policy, self.police()),
             Chore::ForwardChain => (Topic::ForwardChain, self.open_forward_chain()),
             Chore::Pods => (Topic::Pods, self.tend_pods()),
             Chore::Config => match self.write_config() {
@@ -47,7 +48,7 @@ impl Agent {
         least.max(per_node.saturating_mul(self.network.peers().iter().len().try_into().unwrap_or(u32::MAX)))
     }
 
-    fn save_soon(&mut self) {
+    pub(super) fn save_soon(&mut self) {
         self.schedule.within(self.by_cluster_size(SAVING_DELAY), Chore::Save);
     }
 
@@ -67,7 +68,7 @@ impl Agent {
 
     fn audit(&mut self) {
         self.network.doubt();
-        for chore in [Chore::Network, Chore::ForwardChain, Chore::Pods, Chore::Config] {
+        for chore in [Chore::Network, Chore::Policy, Chore::ForwardChain, Chore::Pods, Chore::Config] {
             self.schedule.now(chore);
         }
         self.schedule.within(self.by_cluster_size(AUDIT_PERIOD), Chore::Audit);
@@ -78,6 +79,7 @@ impl Agent {
         self.problems.subject = self.network.peers().own().map(|own| own.subject());
         if self.network.peers().has_changed() {
             self.prober.iter_mut().for_each(|prober| prober.source.hurry(start));
+            self.share_ranges();
             self.save_soon();
         }
         let outcome = self.network.converge().inspect_err(|_| self.schedule.now(Chore::Config))?;
@@ -132,6 +134,8 @@ impl Agent {
     }
 
     fn tend_pods(&mut self) -> Result<()> {
+        self.police.must_recount = true;
+        self.schedule.now(Chore::Policy);
         let tended = pods::tend(&self.node)?;
         for record in &tended.restored {
             info!("restored the rules or routes of {record}");
@@ -159,12 +163,15 @@ impl Agent {
             }
             return Ok(false);
         };
+        if !self.police.has_converged {
+            return Ok(false);
+        }
         if !self.has_installed || !cni_config::has_plugins(&self.folders) {
             cni_config::install_plugins(&self.folders)?;
             self.has_installed = true;
         }
         let held = old_leases::held(self.node.rtnl()?, &site.ranges)?;
-        let config = cni_config::cni_config(&site.ranges, site.advert.mtu, &held);
+        let config = cni_config::cni_config(&site.ranges, site.advert.mtu, &held, site.advert.isolation);
         if config.is_err() {
             host::remove(&cni_config::path(&self.folders))?;
         }
@@ -186,6 +193,8 @@ impl Agent {
         if let Some(own) = self.refused_node.as_ref().filter(|_| nodes.is_empty()) {
             nodes.push(own);
         }
-        Saved::new(self.network.settings().clone(), advert, self.problems.list(), nodes).write(&self.node.store)
+        let mut saved = Saved::new(self.network.settings().clone(), advert, self.problems.list(), nodes);
+        saved.isolated.clone_from(&self.isolated);
+        saved.write(&self.node.store)
     }
 }

@@ -2,8 +2,10 @@
 
 mod bell;
 mod chores;
+mod door;
 mod gate;
 mod metrics;
+mod police;
 mod problems;
 mod publish;
 mod schedule;
@@ -18,12 +20,14 @@ use store::{HOST_LINK_PREFIX, Store};
 use tracing::{info, warn};
 
 use crate::host::{features, forward_chain};
+use crate::isolation::{self, Isolated};
 use crate::node::{NODES, Versioned};
-use crate::saved::Charge;
+use crate::saved::{Charge, Saved};
 use crate::{Error, Folders, Network, Node, Prober, Result, Settings};
 use bell::{Bell, rings};
 use gate::{Gate, Refusal};
 use metrics::Metrics;
+use police::Police;
 use problems::{Problems, Topic};
 pub(crate) use publish::CONDITION_REASON;
 use publish::Publisher;
@@ -44,6 +48,9 @@ pub struct Agent {
     clears_leftovers: bool,
     node: store::Node,
     network: Network,
+    police: Police,
+    /// As last enforced, by this agent or the one before.
+    isolated: Isolated,
     prober: Option<Bell<Prober>>,
     schedule: Schedule,
     problems: Problems,
@@ -70,6 +77,8 @@ impl Agent {
             problems: Problems::new(Recorder::new(&api, "podwire", registry), readiness.clone()),
             metrics: Metrics::register(registry),
             node: store::Node::new(Store::from_env()),
+            police: Police::new(&settings),
+            isolated: Isolated::default(),
             network: Network::open(settings)?,
             schedule: Schedule::default(),
             prober: None,
@@ -106,6 +115,9 @@ impl Agent {
         let routing = Bell::new(Monitor::of_routing()?)?;
         let nftables = Bell::new(Monitor::of_nftables(self.network.netfilter())?)?;
         let mut nodes = Collection::new(&self.api, NODES).follow::<Versioned>();
+        let mut objects = isolation::objects::follow(&self.api, self.network.settings().isolation);
+        let mut callers = door::open(&self.node.store)?;
+        self.isolated = Saved::read(&self.node.store)?.map(|saved| saved.isolated).unwrap_or_default();
         let mut publisher = Publisher::new(self.api.clone());
         let gate = Gate {
             api: self.api.clone(),
@@ -130,6 +142,13 @@ impl Agent {
                         self.see(change);
                     }
                 }
+                Some(news) = objects.recv(), if is_open => {
+                    self.hear_news(news);
+                    while let Ok(news) = objects.try_recv() {
+                        self.hear_news(news);
+                    }
+                }
+                Some(caller) = callers.recv() => self.hear_caller(caller),
                 () = rings(Some(&routing)) => routing.source.drain(|notice| self.hear(&notice))?,
                 () = rings(Some(&nftables)) => nftables.source.drain(|notice| self.hear(&notice))?,
                 () = rings(self.prober.as_ref()) => self.probe(Prober::receive),
@@ -171,6 +190,20 @@ impl Agent {
         if self.network.peers().iter().len() > 0 && self.network.is_disturbed_by(notice) {
             self.network.doubt();
             self.schedule.within(SETTLING, Chore::Network);
+        }
+        if matches!(notice, Notice::Table(_, name) if name == isolation::ruleset::TABLE.name) {
+            // Every moment without it is open, and its guards must come first.
+            self.police.doubt();
+            self.network.doubt();
+            let is_set_up = self.network.site().is_some();
+            is_set_up
+                .then_some(Chore::Network)
+                .into_iter()
+                .chain([Chore::Policy])
+                .for_each(|chore| self.schedule.now(chore));
+        } else if *notice == Notice::Missed {
+            self.police.doubt();
+            self.schedule.within(SETTLING, Chore::Policy);
         }
         let ranges = self.network.site().map(|site| site.ranges.as_slice()).unwrap_or_default();
         let concerns_pods = match notice {

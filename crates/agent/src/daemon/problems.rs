@@ -16,7 +16,9 @@ const WITNESSES: usize = 8;
 pub enum Topic {
     Start,
     Network,
+    Policy,
     Config,
+    IgnoredPolicies,
     Routes,
     OtherConfig,
     ForwardChain,
@@ -51,9 +53,11 @@ impl Problems {
             (None, _) => _ = self.standing.remove(&topic),
             (Some((error, message)), subject) => {
                 // A new Node is without its range for a moment as a matter of course.
-                let is_early = error.reason() == Fault::NoRange.reason() && is_news;
+                let is_routine = matches!(error, Error::Waiting(_));
+                let is_early = is_routine || error.reason() == Fault::NoRange.reason() && is_news;
                 match subject.as_ref().filter(|_| !is_early) {
                     Some(subject) => self.recorder.warn(subject.clone().warning(error.reason(), message.clone())),
+                    None if is_routine => {}
                     None if is_early => info!("{message}"),
                     None if is_news => warn!(reason = error.reason(), "{message}"),
                     None => {}
@@ -66,6 +70,10 @@ impl Problems {
             info!("ready for pods");
         }
         is_news
+    }
+
+    pub fn about(&self, topic: Topic) -> Option<&String> {
+        self.standing.get(&topic)
     }
 
     pub fn has(&self, topic: Topic) -> bool {
@@ -85,8 +93,11 @@ impl Problems {
     }
 
     pub fn list(&self) -> Vec<String> {
-        let is_implied =
-            |topic: &Topic| *topic == Topic::Config && (self.has(Topic::Start) || self.has(Topic::Network));
+        let is_implied = |topic: &Topic| match topic {
+            Topic::Policy => self.has(Topic::Start),
+            Topic::Config => self.standing.range(..Topic::Config).next().is_some(),
+            _ => false,
+        };
         self.standing.iter().filter(|(topic, _)| !is_implied(topic)).map(|(_, text)| text.clone()).collect()
     }
 

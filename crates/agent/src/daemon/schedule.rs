@@ -11,6 +11,7 @@ pub enum Chore {
     /// The slow pass over everything, for changes that the kernel gives no notice of.
     Audit,
     Network,
+    Policy,
     ForwardChain,
     Pods,
     Config,

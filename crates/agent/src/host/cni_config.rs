@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
+use policy::Isolation;
 use serde_json::{Value, json};
 use tracing::info;
 
@@ -19,7 +20,7 @@ const PLUGIN: &str = "podwire";
 const LOOPBACK: &str = "loopback";
 
 /// The config of a node with these ranges, which gives out none of the `held` addresses.
-pub fn cni_config(ranges: &[IpNet], mtu: u32, held: &BTreeSet<IpAddr>) -> Result<Value> {
+pub fn cni_config(ranges: &[IpNet], mtu: u32, held: &BTreeSet<IpAddr>, isolation: Isolation) -> Result<Value> {
     let sets: Vec<_> = ranges.iter().map(|range| range_set(*range, held)).collect::<Result<_>>()?;
     Ok(json!({
         // Older containerd rejects 1.1.0 here, and does not read the list.
@@ -30,6 +31,7 @@ pub fn cni_config(ranges: &[IpNet], mtu: u32, held: &BTreeSet<IpAddr>) -> Result
             "type": PLUGIN,
             "mtu": mtu,
             "isDefaultGateway": true,
+            "admission": isolation != Isolation::Flat,
             "capabilities": {"portMappings": true, "bandwidth": true},
             "ipam": {"type": PLUGIN, "ranges": sets},
         }],

@@ -38,6 +38,7 @@ impl Site {
         };
         let mtu = pod_mtu(settings, own, &uplink, endpoint)?;
         let mut advert = Advert::new(settings.backend, uplink.id.name.clone(), addresses, mtu);
+        advert.isolation = settings.isolation;
         if let Some(published) = own.published().filter(|it| it.backend == advert.backend) {
             let stands = |family: &IpFamily| published.address(*family) == advert.address(*family);
             advert.direct = published.direct.iter().copied().filter(stands).collect();

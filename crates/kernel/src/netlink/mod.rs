@@ -74,12 +74,28 @@ impl Socket {
         port()
     }
 
-    /// Shows `visit` the type, cause and body of each notice that is waiting. Returns whether none was lost.
-    pub fn drain(&self, mut visit: impl FnMut(u16, u32, Payload<'_>)) -> Result<bool, Errno> {
+    /// Has the kernel drop the notices that a socket causes, lest a large change of our own crowd out the others'.
+    pub fn ignore(&self, port: u32) -> Result<(), Errno> {
+        const CAUSE_OFFSET: u32 = 12;
+        let step = |code: u32, jt, k| libc::sock_filter { code: code as u16, jt, jf: 0, k };
+        let mut steps = [
+            step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, CAUSE_OFFSET),
+            // A filter reads words in network order, and the header has them in ours.
+            step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, port.to_be()),
+            step(libc::BPF_RET | libc::BPF_K, 0, u32::MAX),
+            step(libc::BPF_RET | libc::BPF_K, 0, 0),
+        ];
+        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        // SAFETY: the option takes this type, whose pointer and length describe `steps`.
+        unsafe { self.set_option(libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program) }
+    }
+
+    /// Shows `visit` the type and body of each notice that is waiting. Returns whether none was lost.
+    pub fn drain(&self, mut visit: impl FnMut(u16, Payload<'_>)) -> Result<bool, Errno> {
         let (mut buffer, mut is_whole) = (self.buffer.borrow_mut(), true);
         loop {
             match self.receive(&mut buffer, RecvFlags::DONTWAIT) {
-                Ok(()) => Replies::new(&buffer).for_each(|notice| visit(notice.kind, notice.port, notice.payload)),
+                Ok(()) => Replies::new(&buffer).for_each(|notice| visit(notice.kind, notice.payload)),
                 Err(Errno::NOBUFS | Errno::MSGSIZE) => is_whole = false,
                 Err(Errno::AGAIN) => return Ok(is_whole),
                 Err(errno) => return Err(errno),
@@ -89,11 +105,17 @@ impl Socket {
 
     /// Turns a netlink-level socket option on.
     pub fn enable(&self, option: libc::c_int) -> Result<(), Errno> {
-        let on: libc::c_int = 1;
-        let size = size_of_val(&on) as libc::socklen_t;
-        // SAFETY: the pointer and the size describe `on`, which outlives the call.
-        match unsafe { libc::setsockopt(self.fd.as_raw_fd(), libc::SOL_NETLINK, option, (&raw const on).cast(), size) }
-        {
+        // SAFETY: every such option is an integer.
+        unsafe { self.set_option::<libc::c_int>(libc::SOL_NETLINK, option, &1) }
+    }
+
+    /// # Safety
+    ///
+    /// The option must take a `T`, and any pointer in the value must be valid for the kernel to read.
+    unsafe fn set_option<T>(&self, level: libc::c_int, option: libc::c_int, value: &T) -> Result<(), Errno> {
+        let size = size_of::<T>() as libc::socklen_t;
+        // SAFETY: the pointer and the size describe `value`, which outlives the call.
+        match unsafe { libc::setsockopt(self.fd.as_raw_fd(), level, option, std::ptr::from_ref(value).cast(), size) } {
             0 => Ok(()),
             _ => Err(crate::error::last_errno()),
         }

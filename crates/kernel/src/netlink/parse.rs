@@ -96,8 +96,6 @@ pub(super) struct Reply<'a> {
     pub kind: u16,
     flags: u16,
     pub sequence: u32,
-    /// In a notice, the socket whose request caused it.
-    pub port: u32,
     pub payload: Payload<'a>,
 }
 
@@ -141,13 +139,7 @@ impl<'a> Iterator for Replies<'a> {
         let length = message.u32()? as usize;
         let payload = Payload(message.0.get(HEADER_BYTES..length)?);
         self.0 = message.after(length.next_multiple_of(4));
-        Some(Reply {
-            kind: message.u16_at(4)?,
-            flags: message.u16_at(6)?,
-            sequence: message.u32_at(8)?,
-            port: message.u32_at(12)?,
-            payload,
-        })
+        Some(Reply { kind: message.u16_at(4)?, flags: message.u16_at(6)?, sequence: message.u32_at(8)?, payload })
     }
 }
 

@@ -22,9 +22,11 @@ const META_OIFNAME: u32 = 7;
 const META_NFPROTO: u32 = 15;
 const META_L4PROTO: u32 = 16;
 const META_PKTTYPE: u32 = 19;
+const CT_STATE: u32 = 0;
 const CT_STATUS: u32 = 2;
 const CT_PROTO_DST: u32 = 12;
 const CT_ORIGINAL: u8 = 0;
+const ESTABLISHED_OR_RELATED: u32 = 1 << 1 | 1 << 2;
 const IPS_DST_NAT: u32 = 1 << 5;
 const FIB_OUTPUT_LINK: u32 = 1;
 const FIB_ADDRESS_TYPE: u32 = 3;
@@ -60,10 +62,11 @@ impl Compiler<'_> {
         match statement {
             Statement::If(test) => self.test(test, Sense::Holds),
             Statement::Unless(test) => self.test(test, Sense::Fails),
-            Statement::IfDestinationTranslated => {
-                self.emit("ct", |ct| ct.be32(1, FIRST_REGISTER).be32(2, CT_STATUS));
-                self.mask(&IPS_DST_NAT.to_ne_bytes());
-                self.compare(&[0; 4], Sense::Fails);
+            Statement::IfDestinationTranslated => self.flow_has(CT_STATUS, IPS_DST_NAT),
+            Statement::IfEstablished => self.flow_has(CT_STATE, ESTABLISHED_OR_RELATED),
+            Statement::Remember(fields, set) => {
+                self.load(fields);
+                self.emit("dynset", |add| add.text(1, set).be32(3, 0).be32(4, FIRST_REGISTER));
             }
             Statement::IfIptablesSeesDnat => self.emit("match", |extension| {
                 extension.text(wire::MATCH_NAME, "conntrack").be32(2, 3).bytes(wire::MATCH_INFO, &conntrack_dnat())
@@ -98,6 +101,14 @@ impl Compiler<'_> {
             }
             Test::SourceIn(net) => self.subnet(Field::Source, *net, sense),
             Test::DestinationIn(net) => self.subnet(Field::Destination, *net, sense),
+            Test::DestinationPortIn(first, last) => {
+                self.load(&[Field::DestinationPort]);
+                self.emit("range", |range| {
+                    wire::put_value(range.be32(1, FIRST_REGISTER).be32(2, sense as u32), 3, &first.to_be_bytes());
+                    wire::put_value(range, 4, &last.to_be_bytes());
+                    range
+                });
+            }
             Test::InputLinkPrefix(prefix) => {
                 self.load(&[Field::InputLink]);
                 self.compare(prefix.as_bytes(), sense);
@@ -127,6 +138,12 @@ impl Compiler<'_> {
                 self.compare(&u32::from(libc::RTN_LOCAL).to_ne_bytes(), sense);
             }
         }
+    }
+
+    fn flow_has(&mut self, key: u32, any_of: u32) {
+        self.emit("ct", |ct| ct.be32(1, FIRST_REGISTER).be32(2, key));
+        self.mask(&any_of.to_ne_bytes());
+        self.compare(&[0; 4], Sense::Fails);
     }
 
     fn subnet(&mut self, field: fn(IpFamily) -> Field, net: IpNet, sense: Sense) {

@@ -18,6 +18,8 @@ pub struct StoredRule {
     pub comment: Option<String>,
     /// Its verdict, if that is a constant.
     pub verdict: Option<Verdict>,
+    /// How many packets it has counted, if it counts.
+    pub packets: Option<u64>,
 }
 
 impl StoredRule {
@@ -28,11 +30,13 @@ impl StoredRule {
             handle: u64::from_be_bytes(attributes.get(wire::RULE_HANDLE)?.array_at(0)?),
             comment: attributes.get(wire::RULE_USERDATA).and_then(wire::parse_comment),
             verdict: None,
+            packets: None,
         };
         for (_, expression) in attributes.get(wire::RULE_EXPRESSIONS).unwrap_or_default().attributes() {
             let data = expression.get(wire::EXPRESSION_DATA).unwrap_or_default();
             match expression.get(wire::EXPRESSION_NAME)?.0 {
                 b"immediate\0" => rule.verdict = data.get(wire::IMMEDIATE_DATA).and_then(Verdict::parse),
+                b"counter\0" => rule.packets = data.get(wire::COUNTER_PACKETS)?.array_at(0).map(u64::from_be_bytes),
                 b"match\0" if data.get(wire::MATCH_NAME)?.0 == b"comment\0" => {
                     rule.comment = data.get(wire::MATCH_INFO).map(Payload::text);
                 }

@@ -129,6 +129,8 @@ pub enum Test {
     SourceIn(IpNet),
     /// The destination address is in this subnet.
     DestinationIn(IpNet),
+    /// The destination port is one of these two, or between them. The rule must have matched a protocol.
+    DestinationPortIn(u16, u16),
     /// The name of the input link starts with this.
     InputLinkPrefix(String),
     /// The name of the output link starts with this.
@@ -156,6 +158,10 @@ pub enum Statement {
     IfDestinationTranslated,
     /// The same, in the only form that `iptables` can list.
     IfIptablesSeesDnat,
+    /// Goes on only if the packet's flow has had an answer, or the packet is an error about a flow.
+    IfEstablished,
+    /// Adds the fields to the named set of [`SetKind::Recent`](super::SetKind::Recent), and goes on unless it is full.
+    Remember(Vec<Field>, String),
     /// Translates the destination to the address and port that the named map gives for the fields, if it has them.
     DnatByMap(IpFamily, Vec<Field>, String),
     /// Applies the verdict that the named map gives for the fields, if it has them.
@@ -171,7 +177,7 @@ pub enum Statement {
 }
 
 /// What becomes of a packet.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Verdict {
     /// It is done with this hook's chain. Another table's chain may still drop it.
     Accept,
@@ -219,6 +225,7 @@ impl Test {
             Self::Equals(field, value) => write!(f, "{field} {operator}{value}"),
             Self::SourceIn(net) => write!(f, "{} {operator}{net}", Field::Source(IpFamily::of(net.addr()))),
             Self::DestinationIn(net) => write!(f, "{} {operator}{net}", Field::Destination(IpFamily::of(net.addr()))),
+            Self::DestinationPortIn(first, last) => write!(f, "th dport {operator}{first}-{last}"),
             Self::InputLinkPrefix(prefix) => write!(f, "iifname {operator}{:?}", format!("{prefix}*")),
             Self::OutputLinkPrefix(prefix) => write!(f, "oifname {operator}{:?}", format!("{prefix}*")),
             Self::FrameForHost => write!(f, "meta pkttype {operator}host"),
@@ -237,6 +244,8 @@ impl fmt::Display for Statement {
             Self::Unless(test) => test.print("!= ", f),
             Self::IfDestinationTranslated => f.write_str("ct status dnat"),
             Self::IfIptablesSeesDnat => f.write_str("ct state dnat"),
+            Self::IfEstablished => f.write_str("ct state established,related"),
+            Self::Remember(fields, set) => write!(f, "add @{set} {{ {} }}", Joined(fields, " . ")),
             Self::Untrack => f.write_str("notrack"),
             Self::Count => f.write_str("counter"),
             Self::DnatByMap(family, fields, map) => {

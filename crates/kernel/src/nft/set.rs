@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -28,6 +29,13 @@ pub enum SetKind {
     Plain,
     /// Nothing, and each key is a [`Value::Subnet`] that overlaps no other.
     Subnets,
+    /// Nothing, and rules add the keys. It reads back as a plain set.
+    Recent {
+        /// The most keys that it holds.
+        capacity: u32,
+        /// How long each stays.
+        lifetime: Duration,
+    },
     /// A tuple of these types.
     Map(Vec<Type>),
     /// A verdict.
@@ -46,7 +54,7 @@ pub struct Element {
 }
 
 /// What a key maps to; one variant for each [`SetKind`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Mapped {
     /// In a plain set.
     Nothing,
@@ -188,6 +196,11 @@ impl Set {
         let flags = match self.kind {
             SetKind::Plain => 0,
             SetKind::Subnets => wire::SET_IS_INTERVAL,
+            SetKind::Recent { capacity, lifetime } => {
+                message.bytes(wire::SET_TIMEOUT, &(lifetime.as_millis() as u64).to_be_bytes());
+                message.nest(wire::SET_DESCRIPTION, |description| _ = description.be32(wire::SET_SIZE, capacity));
+                wire::SET_IS_DYNAMIC
+            }
             SetKind::Map(_) | SetKind::VerdictMap => wire::SET_IS_MAP,
         };
         message.be32(wire::SET_FLAGS, flags);
@@ -220,7 +233,7 @@ impl Set {
         Some(Element {
             key: parse_tuple(&self.key, attributes.get(wire::ELEMENT_KEY)?)?,
             mapped: match &self.kind {
-                SetKind::Plain | SetKind::Subnets => Mapped::Nothing,
+                SetKind::Plain | SetKind::Subnets | SetKind::Recent { .. } => Mapped::Nothing,
                 SetKind::Map(types) => Mapped::Values(parse_tuple(types, data?)?),
                 SetKind::VerdictMap => Mapped::Verdict(Verdict::parse(data?)?),
             },

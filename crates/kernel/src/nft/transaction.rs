@@ -21,6 +21,7 @@ enum Change<'a> {
     AddTable,
     DeleteTable,
     AddSet(&'a Set),
+    DeleteSet(&'a str),
     AddChain(&'a Chain),
     FlushChain(&'a str),
     DeleteChain(&'a str),
@@ -63,6 +64,11 @@ impl<'a> Transaction<'a> {
     /// Deletes a chain with its rules. It is an error if it is missing, or if anything still leads to it.
     pub fn delete_chain(&mut self, table: Table, chain: &'a str) {
         self.push(table, [Change::FlushChain(chain), Change::DeleteChain(chain)]);
+    }
+
+    /// Deletes a set with its elements. It is an error if it is missing, or if a rule still uses it.
+    pub fn delete_set(&mut self, table: Table, set: &'a str) {
+        self.push(table, [Change::DeleteSet(set)]);
     }
 
     /// Deletes a rule. It is an error if it is missing.
@@ -117,6 +123,7 @@ impl Change<'_> {
             Self::AddTable => (wire::NEW_TABLE, flag::CREATE),
             Self::DeleteTable => (wire::DEL_TABLE, 0),
             Self::AddSet(_) => (wire::NEW_SET, flag::CREATE),
+            Self::DeleteSet(_) => (wire::DEL_SET, 0),
             Self::AddChain(_) => (wire::NEW_CHAIN, flag::CREATE),
             Self::DeleteChain(_) => (wire::DEL_CHAIN, 0),
             Self::AddRule { .. } => (wire::NEW_RULE, flag::CREATE | flag::APPEND),
@@ -128,6 +135,7 @@ impl Change<'_> {
         match *self {
             Self::AddTable | Self::DeleteTable => {}
             Self::AddSet(set) => set.encode(&mut message),
+            Self::DeleteSet(set) => _ = message.text(wire::SET_NAME, set),
             Self::AddChain(chain) => encode_chain(&mut message, chain),
             Self::FlushChain(chain) => _ = message.text(wire::RULE_CHAIN, chain),
             Self::DeleteChain(chain) => _ = message.text(wire::CHAIN_NAME, chain),
@@ -179,6 +187,13 @@ impl fmt::Display for Line<'_> {
                 match kind {
                     SetKind::Plain => write!(f, "add set {table} {name} {{ type {key}; }}"),
                     SetKind::Subnets => write!(f, "add set {table} {name} {{ type {key}; flags interval; }}"),
+                    SetKind::Recent { capacity, lifetime } => {
+                        let seconds = lifetime.as_secs();
+                        write!(
+                            f,
+                            "add set {table} {name} {{ type {key}; size {capacity}; flags dynamic; timeout {seconds}s; }}"
+                        )
+                    }
                     SetKind::Map(to) => write!(f, "add map {table} {name} {{ type {key} : {}; }}", Joined(to, " . ")),
                     SetKind::VerdictMap => write!(f, "add map {table} {name} {{ type {key} : verdict; }}"),
                 }
@@ -187,6 +202,7 @@ impl fmt::Display for Line<'_> {
             Change::AddChain(Chain { name, hook: Some(hook), .. }) => {
                 write!(f, "add chain {table} {name} {{ {hook} }}")
             }
+            Change::DeleteSet(set) => write!(f, "delete set {table} {set}"),
             Change::FlushChain(chain) => write!(f, "flush chain {table} {chain}"),
             Change::DeleteChain(chain) => write!(f, "delete chain {table} {chain}"),
             Change::AddRule { chain, rule } => write!(f, "add rule {table} {chain} {rule}"),

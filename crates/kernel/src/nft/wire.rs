@@ -41,6 +41,7 @@ pub const EXPRESSION_NAME: u16 = 1;
 pub const EXPRESSION_DATA: u16 = 2;
 pub const IMMEDIATE_REGISTER: u16 = 1;
 pub const IMMEDIATE_DATA: u16 = 2;
+pub const COUNTER_PACKETS: u16 = 2;
 pub const MATCH_NAME: u16 = 1;
 pub const MATCH_INFO: u16 = 3;
 
@@ -50,10 +51,15 @@ pub const SET_KEY_TYPE: u16 = 4;
 pub const SET_KEY_LENGTH: u16 = 5;
 pub const SET_DATA_TYPE: u16 = 6;
 pub const SET_DATA_LENGTH: u16 = 7;
+pub const SET_DESCRIPTION: u16 = 9;
 pub const SET_ID: u16 = 10;
+pub const SET_TIMEOUT: u16 = 11;
 pub const SET_USERDATA: u16 = 13;
 pub const SET_IS_INTERVAL: u32 = 0x4;
 pub const SET_IS_MAP: u32 = 0x8;
+/// Its elements time out, and are added by rules.
+pub const SET_IS_DYNAMIC: u32 = 0x30;
+pub const SET_SIZE: u16 = 1;
 pub const TYPE_VERDICT: u32 = 0xffff_ff00;
 
 pub const ELEMENTS_SET: u16 = 2;

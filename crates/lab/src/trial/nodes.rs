@@ -116,7 +116,7 @@ impl Cluster {
         let (runtime, mut given) = (Runtime::new([plugins.path()]), Vec::new());
         for (machine, node) in self.machines.iter_mut().zip(&self.nodes) {
             let mtu = machine.network.advert(Vec::new()).map_or(0, |advert| advert.mtu);
-            let mut config = agent::cni_config(&node.ranges, mtu, &BTreeSet::new())?;
+            let mut config = agent::cni_config(&node.ranges, mtu, &BTreeSet::new(), agent::Isolation::Flat)?;
             // These nodes share their files, and so must not share a network's name.
             config["name"] = format!("podwire-{}", node.name).into();
             let network = runtime::Network::from_list(&config)?;

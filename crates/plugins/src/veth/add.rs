@@ -92,6 +92,10 @@ impl Job<'_> {
         }
         let mut result = leased.map_or_else(|| self.assign(), Ok)?;
         self.complete(&mut result, &veth)?;
+        // The pod's end is still down, and no route leads to it.
+        if settings.needs_admission {
+            call.node.store.await_admission(&self.record)?;
+        }
 
         let wiring = Wiring { host, pod: &self.pod, veth: &veth, detects_duplicates: settings.detects_duplicates };
         let mut interfaces = vec![call.interface(&veth.host, None), call.interface(&veth.pod, Some(&attachment.netns))];

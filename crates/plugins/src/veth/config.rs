@@ -8,7 +8,7 @@ use store::{Error, HostPorts, Result};
 use super::{Flavor, KNOWN_ARGS};
 use crate::bandwidth::Rates;
 use crate::bridge::Bridge;
-use crate::call::{Call, invalid};
+use crate::call::{Call, invalid, unsupported};
 use crate::portmap::{self, Backend};
 
 #[derive(Default, Deserialize)]
@@ -19,6 +19,7 @@ struct Keys {
     /// Checked, and then of no consequence: either name gets the same translation, made with nftables.
     #[serde(rename = "ipMasqBackend")]
     _backend: Option<Backend>,
+    admission: bool,
     dns: Dns,
     args: ArgsKeys,
     runtime_config: MacKey,
@@ -60,6 +61,7 @@ pub struct Settings {
     pub detects_duplicates: bool,
     pub dns: Dns,
     pub raises_loopback: bool,
+    pub needs_admission: bool,
     pub ports: Option<HostPorts>,
     pub rates: Option<Rates>,
 }
@@ -76,6 +78,9 @@ impl Settings {
             Topology::Routed => {}
         }
         check_ipam(call, &topology)?;
+        if keys.admission && matches!(topology, Topology::Bridge(_)) {
+            return Err(unsupported("admission: policy cannot be enforced on a bridge; remove one of the two"));
+        }
         if !matches!(keys.mtu, 0 | 68..=65535) {
             return Err(invalid(format!("mtu: {} is out of range; use 68 to 65535, or 0 for the default", keys.mtu)));
         }
@@ -88,6 +93,7 @@ impl Settings {
             detects_duplicates: borrowed.enabledad,
             dns: keys.dns,
             raises_loopback: is_all_in_one,
+            needs_admission: keys.admission,
             ports: if is_all_in_one { portmap::parse(call)? } else { None },
             rates: if is_all_in_one { Rates::parse(call)? } else { None },
         })

@@ -1,6 +1,6 @@
 //! `podwire agent`.
 
-use agent::Settings;
+use agent::{Isolation, Settings};
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
@@ -20,6 +20,14 @@ pub struct Agent {
     /// How traffic gets to other nodes
     #[arg(long, value_name = "BACKEND", value_enum, default_value_t)]
     backend: Backend,
+
+    /// What to enforce: network-policy; multitenant, which also keeps namespaces apart; or flat, for nothing
+    #[arg(long, value_name = "MODE", default_value_t)]
+    isolation: Isolation,
+
+    /// Count and report what policy would drop, and let it pass
+    #[arg(long)]
+    policy_audit: bool,
 
     /// The link to the other nodes [default: the one with the Node's InternalIP]
     #[arg(long, value_name = "LINK", value_parser = values::link_name)]
@@ -96,6 +104,8 @@ impl Agent {
             vxlan_id: self.vxlan_id,
             vxlan_port: self.vxlan_port,
             vxlan_checksum_offload: self.vxlan_checksum_offload,
+            isolation: self.isolation,
+            policy_audit: self.policy_audit,
         };
         self.daemon.start_logging();
         self.cluster.run(async |api| {

@@ -11,6 +11,7 @@ mod network_flags;
 mod node_flags;
 mod passed_flags;
 mod pod;
+mod policy;
 mod range_flags;
 mod ranges;
 mod repair;
@@ -59,6 +60,7 @@ enum Command {
     Controller(controller::Controller),
     Ranges(ranges::Ranges),
     Agent(agent::Agent),
+    Policy(policy::Policy),
     Status(status::Status),
     Repair(repair::Repair),
     Uninstall(uninstall::Uninstall),
@@ -76,6 +78,7 @@ impl Podwire {
             Command::Controller(command) => command.execute(),
             Command::Ranges(command) => command.execute(),
             Command::Agent(command) => command.execute(),
+            Command::Policy(command) => return command.execute(),
             Command::Status(command) => command.execute(),
             Command::Repair(command) => command.execute(),
             Command::Uninstall(command) => command.execute(),

@@ -6,6 +6,7 @@ mod cni;
 mod install;
 mod manifest;
 mod pod;
+mod policy;
 mod run;
 mod sandbox;
 mod signals;
@@ -24,6 +25,7 @@ fn main() -> std::process::ExitCode {
         swap::tests,
         cni::tests,
         pod::tests,
+        policy::tests,
         run::tests,
         signals::tests,
         sandbox::tests,

@@ -1,5 +1,7 @@
 //! End-to-end tests: a real API server, and real pods that a real kubelet starts and podwire alone networks.
 
+#![cfg(test)]
+
 mod agent;
 mod controller;
 mod install;

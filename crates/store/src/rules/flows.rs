@@ -40,7 +40,7 @@ impl Node {
             [Some(address), None].into_iter().find_map(|host_ip| ports.get(&(IpFamily::of(address), host_ip, number)))
         };
         let forget = |family| -> Result<()> {
-            for flow in self.netfilter()?.flows(family, Protocol::Udp, |flow| port_of(flow).is_some())? {
+            for flow in self.netfilter()?.flows(family, Some(Protocol::Udp), |flow| port_of(flow).is_some())? {
                 if port_of(&flow).map_or(Ok(false), |port| is_stale(&flow, port))? {
                     self.netfilter()?.forget_flow(&flow)?;
                 }

@@ -1,6 +1,7 @@
 //! The benchmarks. Each measures the release build and returns a table of its targets.
 
 mod cni_calls;
+mod network_policy;
 mod node_agent;
 mod node_ranges;
 mod pod_setup;
@@ -38,6 +39,8 @@ enum Benchmark {
     NodeAgent,
     /// The runtime library, and `podwire cni` beside cnitool
     CniCalls,
+    /// The agent in a cluster with many pods and policies
+    NetworkPolicy,
 }
 
 /// Prints Markdown on standard output, and progress on standard error.
@@ -55,6 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::NodeRanges => node_ranges::run(&dist, &results, args.quick)?,
             Benchmark::NodeAgent => node_agent::run(&dist, &results, args.quick)?,
             Benchmark::CniCalls => cni_calls::run(&dist, &results, args.quick)?,
+            Benchmark::NetworkPolicy => network_policy::run(&dist, &results, args.quick)?,
         };
         println!("\n{table}");
         missed += table.missed();

@@ -92,15 +92,21 @@ impl Rig {
 
     /// Wires a pod with the agent's own plugin and config, and returns the result.
     pub fn add_pod(&self, name: &str, host_port: u16) -> Value {
+        let ports = json!({"portMappings": [{"hostPort": host_port, "containerPort": 80}]});
+        serde_json::from_str(&self.call_plugin("ADD", name, "", ports).unwrap()).expect("a result")
+    }
+
+    /// Calls the agent's own plugin with its config, about the namespace `name`, which is made if need be.
+    pub fn call_plugin(&self, verb: &str, name: &str, args: &str, capabilities: Value) -> Result<String, String> {
         let list: Value = serde_json::from_str(&self.host().run(&format!("cat {CONFIG}"))).expect("JSON");
         let mut config = list["plugins"][0].clone();
         (config["name"], config["cniVersion"]) = (list["name"].clone(), list["cniVersion"].clone());
-        config["runtimeConfig"] = json!({"portMappings": [{"hostPort": host_port, "containerPort": 80}]});
-        let script = format!(
-            "ip netns add {name}; echo '{config}' | CNI_COMMAND=ADD CNI_CONTAINERID={name} CNI_IFNAME=eth0 \
+        config["runtimeConfig"] = capabilities;
+        self.host().try_run(&format!(
+            "[ -e /run/netns/{name} ] || ip netns add {name}
+             echo '{config}' | CNI_COMMAND={verb} CNI_CONTAINERID={name} CNI_IFNAME=eth0 CNI_ARGS='{args}' \
              CNI_NETNS=/run/netns/{name} CNI_PATH=/opt/cni/bin /opt/cni/bin/podwire"
-        );
-        serde_json::from_str(&self.host().run(&script)).expect("a result")
+        ))
     }
 }
 

@@ -1,0 +1,68 @@
+//! `podwire policy drops`.
+
+use std::net::IpAddr;
+use std::thread;
+use std::time::Duration;
+
+use agent::isolation::drops::{Denial, Follower};
+use anyhow::Result;
+use clap::Args;
+use jiff::Timestamp;
+use store::Store;
+
+use crate::output::{self, Format};
+
+const POLL: Duration = Duration::from_millis(250);
+
+/// Follow the flows that policy denies on this node, or would deny in audit mode
+///
+/// Each is shown at most once in ten seconds. Run it on the node, or in its agent's pod.
+#[derive(Debug, Args)]
+pub struct Drops {
+    /// Print those of the last ten seconds, and exit
+    #[arg(long)]
+    once: bool,
+
+    /// The form of the report; JSON is one object on each line
+    #[arg(long, short, value_name = "FORMAT", value_enum, default_value_t)]
+    output: Format,
+}
+
+impl Drops {
+    pub fn execute(self) -> Result<()> {
+        let mut follower = Follower::open(Store::from_env())?;
+        if !follower.is_policed()? {
+            output::complain(&"no pod on this node is isolated at present");
+        }
+        loop {
+            for denial in follower.poll()? {
+                if !output::line_for_reader(self.describe(&denial)?)? {
+                    return Ok(());
+                }
+            }
+            if self.once {
+                return Ok(());
+            }
+            thread::sleep(POLL);
+        }
+    }
+
+    fn describe(&self, denial: &Denial) -> Result<String> {
+        let time = format!("{:.0}", Timestamp::now());
+        if self.output == Format::Json {
+            let mut report = serde_json::to_value(denial)?;
+            report["time"] = time.into();
+            return Ok(report.to_string());
+        }
+        let end = |pod: &Option<String>, address: IpAddr| {
+            pod.as_ref().map_or(address.to_string(), |pod| format!("{pod} ({address})"))
+        };
+        let port = denial.port.zip(denial.protocol).map(|(port, protocol)| format!("{port}/{protocol}").to_uppercase());
+        let (from, to) = (end(&denial.from_pod, denial.from), end(&denial.to_pod, denial.to));
+        Ok(format!(
+            "{time}  {:7}  {from} -> {to} on {}",
+            denial.direction,
+            port.as_deref().unwrap_or("another protocol")
+        ))
+    }
+}

@@ -1,0 +1,53 @@
+//! The targets for policy, measured by `tools/bench/network-policy`.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::MIB_IN_MB;
+use super::table::{Row, Table, Target};
+use crate::setup;
+
+#[derive(Deserialize)]
+struct Report {
+    kernel: String,
+    cpus: u32,
+    namespaces: u32,
+    pods: u32,
+    policies: u32,
+    local: u32,
+    peak_rss_mib: f64,
+    pod_ms: f64,
+    policy_ms: f64,
+    add_ms: f64,
+    bare_add_ms: f64,
+    connection_us: f64,
+    bare_connection_us: f64,
+}
+
+pub fn run(dist: &Path, results: &Path, quick: bool) -> Result<Table> {
+    setup::cluster_tools()?;
+    let it: Report = super::run_tool("network-policy", dist, results, quick)?;
+    let row = |measure: &str, unit, baseline, ours, target| Row {
+        measure: measure.into(),
+        contender: "",
+        unit,
+        baseline,
+        ours,
+        target,
+    };
+    let rows = vec![
+        row("Peak RSS", " MB", None, it.peak_rss_mib * MIB_IN_MB, Target::AtMost(50.0)),
+        row("A pod's new label is in the kernel", " ms", None, it.pod_ms, Target::AtMost(100.0)),
+        row("A new rule for all pods is in the kernel", " ms", None, it.policy_ms, Target::AtMost(100.0)),
+        row("Added to an ADD", " ms", None, it.add_ms - it.bare_add_ms, Target::AtMost(5.0)),
+        row("A new connection", " µs", Some(it.bare_connection_us), it.connection_us, Target::Within(10.0)),
+    ];
+    let Report { kernel, cpus, namespaces, pods, policies, local, .. } = it;
+    let caption = format!(
+        "Linux {kernel}, {cpus} CPUs shared with etcd and the API server. {pods} pods, {local} of them local, in \
+         {namespaces} namespaces with {policies} policies. Times are medians."
+    );
+    Ok(Table { caption, baseline: "No policy", rows })
+}
