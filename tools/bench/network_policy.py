@@ -82,7 +82,8 @@ class PolicyBench(Bench):
         if space is not None:
             variables["CNI_ARGS"] = f"IgnoreUnknown=1;K8S_POD_NAMESPACE=n{space};K8S_POD_NAME=p{number}"
         start = time.perf_counter()
-        result = subprocess.check_output(["nsenter", "-nm", "-t", self.command.init(host), "/opt/cni/bin/podwire"],
+        result = subprocess.check_output(["nsenter", "--net", "--mount", "--pid", "--target", self.command.init(host),
+                                          "/opt/cni/bin/podwire"],
                                          input=json.dumps(config).encode(), env=variables)
         return (time.perf_counter() - start) * 1000, json.loads(result)["ips"][0]["address"].split("/")[0]
 
