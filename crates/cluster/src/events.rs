@@ -63,14 +63,25 @@ pub struct Recorder {
     /// When each recent warning was given, by its digest.
     recent: HashMap<u64, Instant>,
     last_swept: Instant,
-    counts: Family<[(&'static str, &'static str); 1], Counter>,
+    counts: Counts,
 }
+
+type Counts = Family<[(&'static str, &'static str); 1], Counter>;
 
 impl Recorder {
     /// `component` is the source that Events name.
     pub fn new(api: &Api, component: &'static str, registry: &mut Registry) -> Self {
-        let counts = Family::default();
+        let counts = Counts::default();
         registry.register("warnings", "Warnings given, by reason", counts.clone());
+        Self::counting(api, component, counts)
+    }
+
+    /// A recorder for another component, which adds to the same metric.
+    pub fn sibling(&self, api: &Api, component: &'static str) -> Self {
+        Self::counting(api, component, self.counts.clone())
+    }
+
+    fn counting(api: &Api, component: &'static str, counts: Counts) -> Self {
         let (queue, mut queued) = mpsc::channel(QUEUED_EVENTS);
         let api = api.clone();
         tokio::spawn(async move {

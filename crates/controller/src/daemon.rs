@@ -13,6 +13,7 @@ use crate::metrics::Metrics;
 use crate::planner::Handover;
 use crate::report;
 use crate::settings::Ranges;
+use crate::sync::{self, CloudMode, Mode};
 use crate::term::Term;
 
 /// The source of kube-controller-manager's Events about ranges, which alerts may match on.
@@ -27,6 +28,7 @@ pub struct Controller {
     lease: LeaseName,
     election: Option<Election>,
     recorder: Recorder,
+    cloud: Option<(CloudMode, Recorder)>,
     metrics: Metrics,
     readiness: Readiness,
 }
@@ -42,7 +44,14 @@ impl Controller {
     ) -> Self {
         let metrics = Metrics::register(registry);
         let recorder = Recorder::new(&api, COMPONENT, registry.sub_registry_with_prefix("podwire_controller"));
-        Self { api, ranges, lease, election, recorder, metrics, readiness: Readiness::default() }
+        Self { api, ranges, lease, election, recorder, cloud: None, metrics, readiness: Readiness::default() }
+    }
+
+    /// Has it keep a cloud in step.
+    #[must_use]
+    pub fn with_cloud(self, cloud: CloudMode) -> Self {
+        let recorder = self.recorder.sibling(&self.api, cloud.settings.component());
+        Self { cloud: Some((cloud, recorder)), ..self }
     }
 
     /// It is ready while it allocates or stands by.
@@ -66,7 +75,7 @@ impl Controller {
             let mut term = None;
             tokio::select! {
                 () = self.lead(candidate.clone(), handover, &mut term) => {}
-                () = hold(candidate.as_ref()) => {}
+                () = if_any(candidate.as_ref().map(Candidate::hold)) => {}
                 () = &mut stop => return hand_over(candidate, term, handover).await,
             }
             warn!(lease = %self.lease, "no longer the leader");
@@ -79,22 +88,33 @@ impl Controller {
     /// The term is kept in `slot`, so that it outlives this call's cancellation.
     async fn lead(&mut self, candidate: Option<Candidate>, handover: Handover, slot: &mut Option<Term>) {
         self.readiness.set(Err("reading the Nodes".into()));
-        let term = slot.insert(Term::begin(&self.api, candidate, &self.ranges, handover).await);
-        self.readiness.set(Ok(()));
+        let Self { api, ranges, lease, recorder, cloud, metrics, readiness, .. } = self;
+        if cloud.as_ref().is_none_or(|(cloud, _)| cloud.settings.mode == Mode::Routes) {
+            *slot = Some(Term::begin(api, candidate.clone(), ranges, handover).await);
+        }
+        let syncing = match cloud {
+            Some((cloud, recorder)) => {
+                Some(sync::Term::begin(api, candidate, ranges, cloud).await.serve(recorder, metrics))
+            }
+            None => None,
+        };
+        readiness.set(Ok(()));
         let publish = async {
-            report::publish_flags(&self.api, &self.lease, &self.ranges.flags).await;
+            report::publish_flags(api, lease, &ranges.flags).await;
             std::future::pending().await
         };
         tokio::select! {
-            () = term.serve(&mut self.recorder, &self.metrics) => {}
+            () = if_any(slot.as_mut().map(|term| term.serve(recorder, metrics))) => {}
+            () = if_any(syncing) => {}
             () = publish => {}
         }
     }
 }
 
-async fn hold(candidate: Option<&Candidate>) {
-    match candidate {
-        Some(candidate) => candidate.hold().await,
+/// With no work, it never completes.
+async fn if_any(work: Option<impl Future<Output = ()>>) {
+    match work {
+        Some(work) => work.await,
         None => std::future::pending().await,
     }
 }

@@ -165,6 +165,14 @@ impl Candidate {
         }
     }
 
+    /// As [`Candidate::confirm`]. Without an election there is nobody else.
+    pub async fn still_leads(candidate: Option<Self>) -> bool {
+        match candidate {
+            Some(candidate) => candidate.confirm().await,
+            None => true,
+        }
+    }
+
     /// Lets a standby take over at its next look, or a second after it if it has to fence.
     pub async fn resign(&self, handover: Handover) -> cluster::Result<()> {
         let spec = match handover {

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 
+use allocator::Ledger;
 use ipnet::IpNet;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -9,7 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Registry, Unit};
 
-use crate::planner::{Note, Planner};
+use crate::planner::Note;
 use crate::pools::Pools;
 
 /// One family of one pool.
@@ -26,6 +27,7 @@ pub struct Metrics {
     waiting_nodes: Amount,
     leader: Gauge,
     latency: Histogram,
+    cloud_calls: Family<[(&'static str, &'static str); 2], Counter>,
 }
 
 impl Metrics {
@@ -39,6 +41,7 @@ impl Metrics {
             waiting_nodes: Gauge::default(),
             leader: Gauge::default(),
             latency: Histogram::new(exponential_buckets(0.001, 2.5, 13)),
+            cloud_calls: Family::default(),
         };
         // kube-controller-manager's names, so that dashboards and alerts go on working.
         let inherited = registry.sub_registry_with_prefix("node_ipam_controller_cidrset");
@@ -51,6 +54,7 @@ impl Metrics {
         own.register("pool_used_blocks", "A pool's blocks that are not free", metrics.used_blocks.clone());
         own.register("waiting_nodes", "Nodes that have no range", metrics.waiting_nodes.clone());
         own.register("leader", "Whether this replica is allocating", metrics.leader.clone());
+        own.register("cloud_calls", "Calls to the cloud, each with its repetitions", metrics.cloud_calls.clone());
         let help = "From seeing a node without a range until it has one";
         own.register_with_unit("allocation_duration", help, Unit::Seconds, metrics.latency.clone());
         metrics
@@ -63,7 +67,7 @@ impl Metrics {
                 (&self.allocations, ranges)
             }
             Note::Released { ranges, .. } => (&self.releases, ranges),
-            Note::Warning(_) => return,
+            Note::Warning(_) | Note::Trouble(_) => return,
         };
         for range in ranges {
             let Some(pool) = pools.home_of(*range) else { continue };
@@ -73,14 +77,18 @@ impl Metrics {
         }
     }
 
-    pub fn measure(&self, planner: &Planner) {
+    pub fn count_cloud_call(&self, call: &'static str, is_ok: bool) {
+        self.cloud_calls.get_or_create(&[("call", call), ("outcome", if is_ok { "ok" } else { "error" })]).inc();
+    }
+
+    pub fn measure<Owner: PartialEq>(&self, pools: &Pools, ledger: &Ledger<Owner>, waiting: usize) {
         self.stand_by();
         self.leader.set(1);
-        self.waiting_nodes.set(planner.waiting().len() as f64);
-        for pool in planner.pools().iter() {
+        self.waiting_nodes.set(waiting as f64);
+        for pool in pools.iter() {
             for blocks in &pool.families {
                 let labels = labels(&pool.name, blocks.range());
-                let (used, count) = (blocks.used(planner.ledger()) as f64, blocks.count() as f64);
+                let (used, count) = (blocks.used(ledger) as f64, blocks.count() as f64);
                 self.blocks.get_or_create(&labels).set(count);
                 self.used_blocks.get_or_create(&labels).set(used);
                 self.usage.get_or_create(&labels).set(used / count);

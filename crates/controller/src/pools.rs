@@ -175,6 +175,10 @@ impl Pools {
         self.pools.remove(uid);
     }
 
+    pub fn of_flags(&mut self) -> Option<&mut Pool> {
+        self.pools.get_mut("")
+    }
+
     pub fn get(&self, uid: &str) -> Option<&Pool> {
         self.pools.get(uid)
     }

@@ -100,6 +100,8 @@ impl Report {
         // Planning shows which of the waiting nodes cannot be served.
         planner.plan(Instant::now());
         let describe = |note| match note {
+            // With no pool at all, the ranges are the cloud's or another allocator's.
+            Note::Warning(it) if pools.is_empty() && it.reason == "CIDROutOfRange" => None,
             Note::Warning(it) => Some(format!("{} {}: {}", it.subject.kind, it.subject.name, it.message)),
             _ => None,
         };

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use allocator::{Blocks, Ledger};
 
-const CLUSTER_CIDR: &str = "--cluster-cidr";
+pub(crate) const CLUSTER_CIDR: &str = "--cluster-cidr";
 const SERVICE_RANGE: &str = "--service-cluster-ip-range";
 const MASK: &str = "--node-cidr-mask-size";
 const MASK_V4: &str = "--node-cidr-mask-size-ipv4";
@@ -27,8 +27,8 @@ pub struct RangeFlags {
 #[derive(Debug, thiserror::Error)]
 #[error("{flag}: {problem}")]
 pub struct FlagError {
-    flag: &'static str,
-    problem: String,
+    pub(crate) flag: &'static str,
+    pub(crate) problem: String,
 }
 
 /// Checked flags.

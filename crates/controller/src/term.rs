@@ -7,22 +7,22 @@ use cluster::{Api, Change, Collection, Recorder, Warning, until};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Interval, MissedTickBehavior, interval_at};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::election::Candidate;
 use crate::metrics::Metrics;
 use crate::node::{NODES, Node};
 use crate::planner::{Handover, Note, Planner};
-use crate::pools::{CLUSTER_CIDRS, ClusterCidr};
+use crate::pools::{CLUSTER_CIDRS, ClusterCidr, Pools};
 use crate::settings::Ranges;
 use crate::writes::{Outcome, Write};
 
 /// Enough to keep an API server busy. Each takes a connection of its own.
-const CONCURRENT_WRITES: usize = 16;
+pub const CONCURRENT_WRITES: usize = 16;
 /// Well within the hour after which an Event expires.
 const AUDIT_PERIOD: Duration = Duration::from_secs(10 * 60);
 /// Counting a pool's use walks all its nodes, so a run of changes is counted once.
-const MEASURING_DELAY: Duration = Duration::from_millis(100);
+pub const MEASURING_DELAY: Duration = Duration::from_millis(100);
 
 /// What only the leader may send. One that has been deposed would also warn of its successor as a rival.
 struct Batch {
@@ -80,7 +80,7 @@ impl Term {
                 _ = self.audits.tick() => self.planner.audit(),
                 () = until(self.planner.deadline(now).filter(|_| can_plan)) => {}
                 () = until(measure_at) => {
-                    metrics.measure(&self.planner);
+                    metrics.measure(self.planner.pools(), self.planner.ledger(), self.planner.waiting().len());
                     measure_at = None;
                     continue;
                 }
@@ -112,25 +112,15 @@ impl Term {
     }
 
     fn plan(&mut self, now: Instant, metrics: &Metrics) {
-        let mut batch = Batch { writes: self.planner.plan(now), warnings: Vec::new() };
-        for note in self.planner.take_notes() {
-            metrics.count(&note, self.planner.pools());
-            match note {
-                Note::Assigned { node, ranges, .. } => info!(node, ?ranges, "assigned"),
-                Note::Released { node, ranges } => info!(node, ?ranges, "released"),
-                Note::Warning(warning) => batch.warnings.push(warning),
-            }
-        }
+        let writes = self.planner.plan(now);
+        let warnings =
+            self.planner.take_notes().into_iter().filter_map(|note| record(note, self.planner.pools(), metrics));
+        let batch = Batch { writes, warnings: warnings.collect() };
         if batch.writes.is_empty() && batch.warnings.is_empty() {
             return;
         }
         let candidate = self.candidate.clone();
-        self.confirming.spawn(async move {
-            match candidate {
-                Some(candidate) => candidate.confirm().await.then_some(batch),
-                None => Some(batch),
-            }
-        });
+        self.confirming.spawn(async move { Candidate::still_leads(candidate).await.then_some(batch) });
     }
 
     fn send(&mut self, Batch { writes, warnings }: Batch, recorder: &mut Recorder) {
@@ -154,7 +144,19 @@ impl Term {
     }
 }
 
-async fn first_list<T>(changes: &mut mpsc::Receiver<Change<T>>) -> Vec<T> {
+/// Logs and counts a note. A warning is left for the caller, who must first know that it still leads.
+pub fn record(note: Note, pools: &Pools, metrics: &Metrics) -> Option<Warning> {
+    metrics.count(&note, pools);
+    match note {
+        Note::Assigned { node, ranges, .. } => info!(node, ?ranges, "assigned"),
+        Note::Released { node, ranges } => info!(node, ?ranges, "released"),
+        Note::Trouble(message) => warn!("{message}"),
+        Note::Warning(warning) => return Some(warning),
+    }
+    None
+}
+
+pub async fn first_list<T>(changes: &mut mpsc::Receiver<Change<T>>) -> Vec<T> {
     match changes.recv().await {
         Some(Change::Listed(objects)) => objects,
         _ => unreachable!("a collection is followed for as long as anyone listens, and starts with a list"),
@@ -162,6 +164,6 @@ async fn first_list<T>(changes: &mut mpsc::Receiver<Change<T>>) -> Vec<T> {
 }
 
 /// Our tasks are never aborted while we wait for them, so one can end early only by a panic.
-fn joined<T>(outcome: Result<T, JoinError>) -> T {
+pub fn joined<T>(outcome: Result<T, JoinError>) -> T {
     outcome.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

@@ -21,6 +21,7 @@ pub const IMAGE: &str = concat!("localhost/podwire:", env!("CARGO_PKG_VERSION"))
 const AGENT_POLICY: &str = include_str!("../../../deploy/helm/podwire/objects/agent-policy.yaml");
 const AGENT_RIGHTS: &str = include_str!("../../../deploy/helm/podwire/objects/agent-rights.yaml");
 const CONTROLLER_RIGHTS: &str = include_str!("../../../deploy/helm/podwire/objects/controller-rights.yaml");
+const CLOUD_RIGHTS: &str = include_str!("../../../deploy/helm/podwire/objects/controller-cloud-rights.yaml");
 const AGENT: &str = include_str!("../templates/agent.yaml");
 const CONTROLLER: &str = include_str!("../templates/controller.yaml");
 const LEASE_RIGHTS: &str = include_str!("../templates/lease-rights.yaml");
@@ -68,6 +69,8 @@ pub struct Controller {
     pub flags: Vec<String>,
     /// How many pods there are, if not the usual number.
     pub replicas: Option<u16>,
+    /// Whether they keep a cloud in step.
+    pub has_cloud: bool,
     /// Whether they elect a leader. If not, there must never be two.
     pub leader_elect: bool,
     /// The name of the Lease that they share.
@@ -101,7 +104,9 @@ impl Manifest {
         let mut documents = vec![AGENT_POLICY.to_owned(), AGENT_RIGHTS.to_owned(), self.daemon_set()?];
         if let Some(controller) = &self.controller {
             let lease = json!({"lease": controller.lease_name, "namespace": controller.lease_namespace});
-            documents.extend([CONTROLLER_RIGHTS.to_owned(), fill(LEASE_RIGHTS, &lease), self.deployment(controller)?]);
+            documents.extend([CONTROLLER_RIGHTS.to_owned(), fill(LEASE_RIGHTS, &lease)]);
+            documents.extend(controller.has_cloud.then(|| CLOUD_RIGHTS.to_owned()));
+            documents.push(self.deployment(controller)?);
         }
         Ok(format!("# Written by `podwire manifest`.\n---\n{}", documents.join("---\n")))
     }

@@ -29,5 +29,6 @@ controller:
   replicas: null
   leaderElectResourceName: ""
   leaderElectResourceNamespace: ""
-  # Other flags of `podwire controller`, such as [--node-cidr-mask-size=25].
+  # Other flags of `podwire controller`, such as [--node-cidr-mask-size=25] or
+  # [--cloud-provider=gce, --cidr-allocator-type=IPAMFromCluster].
   flags: []

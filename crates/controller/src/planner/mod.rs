@@ -51,9 +51,18 @@ pub enum Handover {
 /// Something for the log and the metrics.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Note {
-    Assigned { node: String, ranges: Vec<IpNet>, waiting_since: Instant },
-    Released { node: String, ranges: Vec<IpNet> },
+    Assigned {
+        node: String,
+        ranges: Vec<IpNet>,
+        waiting_since: Instant,
+    },
+    Released {
+        node: String,
+        ranges: Vec<IpNet>,
+    },
     Warning(Warning),
+    /// A failure that is about no object.
+    Trouble(String),
 }
 
 pub struct Planner {
@@ -114,8 +123,8 @@ impl Planner {
 
     pub fn finish(&mut self, write: &Write, outcome: &Outcome, now: Instant) {
         match &write.edit {
-            Edit::Assign(_) | Edit::Fence => self.finish_node(write, outcome, now),
             Edit::Finalizers(_) => self.finish_finalizers(write, outcome, now),
+            _ => self.finish_node(write, outcome, now),
         }
     }
 

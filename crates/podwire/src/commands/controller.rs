@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
-use clap::{ArgAction, Args, ValueEnum};
-use controller::{Election, Ranges};
+use clap::{ArgAction, Args};
+use controller::{CloudSettings, Election, Ranges};
 use prometheus_client::registry::Registry;
 
+use super::cloud_flags::CloudFlags;
 use super::cluster_flags::ClusterFlags;
 use super::daemon_flags::{DaemonFlags, stop_signal};
 use super::range_flags::RangeFlags;
@@ -18,10 +19,6 @@ use super::{WrongUsage, values};
 /// Run kube-controller-manager with --allocate-node-cidrs=false. Any number of replicas may run; one leads.
 #[derive(Debug, Args)]
 pub struct Controller {
-    /// Where ranges come from
-    #[arg(long, value_name = "TYPE", value_enum, default_value_t)]
-    cidr_allocator_type: AllocatorType,
-
     /// Accepted so that kube-controller-manager's flags can be copied; it cannot be turned off
     #[arg(long, hide = true, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = ["true"])]
@@ -43,27 +40,24 @@ pub struct Controller {
     #[command(flatten)]
     ranges: RangeFlags,
     #[command(flatten)]
+    pub(super) cloud: CloudFlags,
+    #[command(flatten)]
     cluster: ClusterFlags,
     #[command(flatten)]
     daemon: DaemonFlags,
 }
 
-#[derive(Clone, Copy, Debug, Default, ValueEnum)]
-#[value(rename_all = "PascalCase")]
-enum AllocatorType {
-    /// The flags and ClusterCIDR objects
-    #[default]
-    RangeAllocator,
-}
-
 impl Controller {
     pub fn execute(self) -> Result<()> {
-        let AllocatorType::RangeAllocator = self.cidr_allocator_type;
-        let (ranges, election) = self.check()?;
+        let (ranges, election, cloud) = self.check()?;
         self.daemon.start_logging();
+        let cloud = cloud.map(|settings| self.cloud.open(settings)).transpose()?;
         self.cluster.run(async |api| {
             let (stop, mut registry) = (stop_signal()?, Registry::default());
-            let controller = controller::Controller::new(api, ranges, self.ranges.lease(), election, &mut registry);
+            let mut controller = controller::Controller::new(api, ranges, self.ranges.lease(), election, &mut registry);
+            if let Some(cloud) = cloud {
+                controller = controller.with_cloud(cloud);
+            }
             self.daemon.serve_status(registry, controller.readiness()).await?;
             controller.run(stop).await;
             Ok(())
@@ -71,8 +65,10 @@ impl Controller {
     }
 
     /// Checks the flags against each other. `podwire manifest` asks too, before any pod does.
-    pub(super) fn check(&self) -> Result<(Ranges, Option<Election>), WrongUsage> {
-        Ok((self.ranges.ranges().check().map_err(WrongUsage::from_error)?, self.election()?))
+    pub(super) fn check(&self) -> Result<(Ranges, Option<Election>, Option<CloudSettings>), WrongUsage> {
+        let ranges = self.ranges.ranges().check().map_err(WrongUsage::from_error)?;
+        let cloud = self.cloud.check(&ranges)?;
+        Ok((ranges, self.election()?, cloud))
     }
 
     fn election(&self) -> Result<Option<Election>, WrongUsage> {

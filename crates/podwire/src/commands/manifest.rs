@@ -46,17 +46,21 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn execute(self) -> Result<()> {
+        let controller = self.controller()?;
         let manifest = manifest::Manifest {
             image: self.image.clone(),
             status: StatusAddress::new(&self.passed.value("metrics_bind_address")).map_err(WrongUsage::from_error)?,
-            controller: self.controller()?,
-            agent: self.agent()?,
+            agent: self.agent(controller.as_ref().is_some_and(|controller| controller.has_cloud))?,
+            controller,
         };
         output::line(manifest.render().map_err(WrongUsage::from_error)?.trim_end())
     }
 
-    fn agent(&self) -> Result<manifest::Agent, WrongUsage> {
-        let flags = self.daemon_flags::<Agent>();
+    fn agent(&self, has_cloud: bool) -> Result<manifest::Agent, WrongUsage> {
+        let mut flags = self.daemon_flags::<Agent>()?;
+        if has_cloud && !flags.iter().any(|flag| name(flag) == "--backend") {
+            flags.push("--backend=none".into());
+        }
         parse::<Agent>(&flags)?;
         Ok(manifest::Agent {
             uninstall: self.uninstall,
@@ -77,23 +81,26 @@ impl Manifest {
                 "{flag}: there is no controller; add --allocate-node-cidrs, or remove this"
             )));
         }
-        let flags = self.daemon_flags::<Controller>();
-        let (_, election) = parse::<Controller>(&flags)?.check()?;
+        let flags = self.daemon_flags::<Controller>()?;
+        let (_, election, cloud) = parse::<Controller>(&flags)?.check()?;
         Ok(Some(manifest::Controller {
             flags,
             replicas: self.controller_replicas,
+            has_cloud: cloud.is_some(),
             leader_elect: election.is_some(),
             lease_name: self.passed.value("leader_elect_resource_name"),
             lease_namespace: self.passed.value("leader_elect_resource_namespace"),
         }))
     }
 
-    fn daemon_flags<T: Args>(&self) -> Vec<String> {
+    fn daemon_flags<T: Args>(&self) -> Result<Vec<String>, WrongUsage> {
+        let needs_range =
+            self.allocate_node_cidrs && !parse::<Controller>(&self.given_for::<Controller>())?.cloud.needs_no_range();
         let mut flags = self.given_for::<T>();
-        if self.allocate_node_cidrs && !flags.iter().any(|flag| name(flag) == "--cluster-cidr") {
+        if needs_range && !flags.iter().any(|flag| name(flag) == "--cluster-cidr") {
             flags.insert(0, format!("--cluster-cidr={DEFAULT_CLUSTER_CIDR}"));
         }
-        flags
+        Ok(flags)
     }
 
     /// The status address is left out, because each daemon gets one of its own.

@@ -1,6 +1,7 @@
 //! The command line: one module for each command.
 
 mod agent;
+mod cloud_flags;
 mod cluster_flags;
 mod cni;
 mod controller;

@@ -196,6 +196,8 @@ fn the_chart_renders_the_same_objects() {
         },
     });
     let alone = json!({"flags": ["--leader-elect=false"]});
+    let on_gce =
+        |flag: &str| json!({"allocateNodeCidrs": true, "controller": {"flags": ["--cloud-provider=gce", flag]}});
     let mut leaving = values.clone();
     leaving["uninstall"] = true.into();
     for (flags, values) in [
@@ -205,6 +207,18 @@ fn the_chart_renders_the_same_objects() {
         (
             "--allocate-node-cidrs --metrics-bind-address 0 --leader-elect=false",
             json!({"allocateNodeCidrs": true, "metricsBindAddress": 0, "controller": alone}),
+        ),
+        (
+            "--allocate-node-cidrs --cloud-provider gce --configure-cloud-routes",
+            on_gce("--configure-cloud-routes=true"),
+        ),
+        (
+            "--allocate-node-cidrs --cloud-provider gce --configure-cloud-routes=false",
+            on_gce("--configure-cloud-routes=false"),
+        ),
+        (
+            "--allocate-node-cidrs --cloud-provider gce --cidr-allocator-type CloudAllocator",
+            on_gce("--cidr-allocator-type=CloudAllocator"),
         ),
         (tuned, values),
         (&format!("{tuned} --uninstall"), leaving),

@@ -46,6 +46,11 @@ fn wrong_usage_exits_2_and_names_the_fault() {
         ("controller --leader-elect-resource-name ../a", "--leader-elect-resource-name"),
         ("controller --allocate-node-cidrs=false", "--allocate-node-cidrs"),
         ("controller --metrics-bind-address 9620", ":9620"),
+        ("controller --cidr-allocator-type CloudAllocator", "add --cloud-provider gce"),
+        ("controller --cloud-provider gce --cidr-allocator-type IPAMFromCloud", "--cluster-cidr: alias ranges need"),
+        ("controller --cidr-allocator-type CloudAllocator --configure-cloud-routes", "need no routes"),
+        ("controller --cloud-provider gce --configure-cloud-routes --cluster-name A", "--cluster-name"),
+        ("controller --gce-api-endpoint https://example.com/", "/compute/v1/"),
         ("ranges --api-server 192.0.2.1", "https://"),
     ] {
         assert_eq!(podwire(&host, arguments).exits(2, &[fault]), "");

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod agent;
+mod cloud;
 mod controller;
 mod install;
 mod plugins;
@@ -14,5 +15,8 @@ use std::process::ExitCode;
 use testkit::harness::{self, Need};
 
 fn main() -> ExitCode {
-    harness::run(&[Need::Root], [agent::tests(), controller::tests(), install::tests(), plugins::tests()])
+    harness::run(
+        &[Need::Root],
+        [agent::tests(), cloud::tests(), controller::tests(), install::tests(), plugins::tests()],
+    )
 }

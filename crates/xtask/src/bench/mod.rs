@@ -1,5 +1,6 @@
 //! The benchmarks. Each measures the release build and returns a table of its targets.
 
+mod cloud_ranges;
 mod cni_calls;
 mod network_policy;
 mod node_agent;
@@ -41,6 +42,8 @@ enum Benchmark {
     CniCalls,
     /// The agent in a cluster with many pods and policies
     NetworkPolicy,
+    /// The controller with a double of GCE
+    CloudRanges,
 }
 
 /// Prints Markdown on standard output, and progress on standard error.
@@ -59,6 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::NodeAgent => node_agent::run(&dist, &results, args.quick)?,
             Benchmark::CniCalls => cni_calls::run(&dist, &results, args.quick)?,
             Benchmark::NetworkPolicy => network_policy::run(&dist, &results, args.quick)?,
+            Benchmark::CloudRanges => cloud_ranges::run(&dist, &results, args.quick)?,
         };
         println!("\n{table}");
         missed += table.missed();

@@ -15,7 +15,13 @@
 {{- end }}
 
 {{- define "podwire.clusterCidr" -}}
-{{ .Values.clusterCidr | default (ternary "10.244.0.0/16" "" .Values.allocateNodeCidrs) }}
+{{- $needsOne := and .Values.allocateNodeCidrs (not (has "--cidr-allocator-type=CloudAllocator" .Values.controller.flags)) -}}
+{{ .Values.clusterCidr | default (ternary "10.244.0.0/16" "" $needsOne) }}
+{{- end }}
+
+{{/* Something if the controller keeps a cloud in step, and otherwise nothing. */}}
+{{- define "podwire.hasCloud" -}}
+{{ regexFind "--cidr-allocator-type=(IPAM|Cloud)|--configure-cloud-routes( |$|=(?i:t|y|on|1))" (join " " .Values.controller.flags) }}
 {{- end }}
 
 {{/* A container's arguments: `command`, the flags that `named` and the shared values set, and `flags`. */}}

@@ -6,7 +6,11 @@
 {{- $args := dict "values" .Values "named" $named "command" (list "uninstall" "--linger") }}
 {{- if not .Values.uninstall }}
   {{- $_ := set $named "cluster-cidr" (include "podwire.clusterCidr" .) }}
-  {{- $args = dict "values" .Values "named" $named "command" (list "agent") "flags" $agent.flags }}
+  {{- $flags := $agent.flags }}
+  {{- if and (include "podwire.hasCloud" .) (not (contains "--backend" (join " " $flags))) }}
+    {{- $flags = append $flags "--backend=none" }}
+  {{- end }}
+  {{- $args = dict "values" .Values "named" $named "command" (list "agent") "flags" $flags }}
 {{- else if not $status }}
   {{- fail "metricsBindAddress: with uninstall, only its probe shows that a node is clean; give an address" }}
 {{- end }}

@@ -13,6 +13,10 @@
   {{- fail "controller.replicas: with --leader-elect=false, two would give one range twice; use 1" }}
 {{- end }}
 {{ .Files.Get "objects/controller-rights.yaml" }}
+{{- if include "podwire.hasCloud" . }}
+---
+{{ .Files.Get "objects/controller-cloud-rights.yaml" }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -4,7 +4,7 @@ mod allocation;
 mod faults;
 mod leaders;
 mod pools;
-mod support;
+pub mod support;
 
 use std::time::Duration;
 
