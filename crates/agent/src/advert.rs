@@ -2,12 +2,12 @@
 
 use std::net::IpAddr;
 
+use address::{IpFamily, Mac};
 use ipnet::IpNet;
-use kernel::IpFamily;
 use policy::Isolation;
 use serde::{Deserialize, Serialize};
 
-use crate::Backend;
+use crate::{Backend, plan};
 
 pub const ANNOTATION: &str = "podwire/network";
 const VERSION: u32 = 1;
@@ -33,7 +33,13 @@ pub struct Advert {
     /// The families in which a probe has shown that its segment carries pod addresses.
     #[serde(default)]
     pub direct: Vec<IpFamily>,
-    /// What it enforces.
+    /// Its MAC in the tunnel, if that is not its own to choose, as on Windows.
+    #[serde(default, rename = "tunnelMAC", skip_serializing_if = "Option::is_none")]
+    pub tunnel_mac: Option<Mac>,
+    /// Whether it runs Windows, which enforces nothing, and has either the tunnel or routes but never both.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub windows: bool,
+    /// What it is told to enforce.
     #[serde(default, skip_serializing_if = "is_usual")]
     pub isolation: Isolation,
 }
@@ -51,6 +57,8 @@ impl Advert {
             addresses,
             mtu,
             direct: Vec::new(),
+            tunnel_mac: None,
+            windows: false,
             isolation: Isolation::default(),
         }
     }
@@ -73,6 +81,9 @@ impl Advert {
         let advert: Self = serde_json::from_str(text).map_err(garbled)?;
         if let Some(net) = advert.addresses.iter().find(|net| !is_host_address(net.addr())) {
             return Err(format!("{} cannot be a node's address", net.addr()));
+        }
+        if let Some(mac) = advert.tunnel_mac.filter(|mac| !mac.is_assignable() || plan::is_derived(*mac)) {
+            return Err(format!("{mac} cannot be its MAC in the tunnel"));
         }
         match advert.addresses[..] {
             [_] => Ok(advert),

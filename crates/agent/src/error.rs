@@ -8,7 +8,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The kernel refused.
     #[error(transparent)]
-    Kernel(#[from] kernel::Error),
+    Kernel(#[from] crate::system::SystemError),
     /// A file, or something that belongs to a pod.
     #[error(transparent)]
     Store(#[from] store::Error),

@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
+use address::IpFamily;
 use cluster::{Meta, Object, Subject};
 use ipnet::IpNet;
-use kernel::IpFamily;
 use serde::{Deserialize, Serialize};
 
 use crate::advert::is_host_address;

@@ -5,7 +5,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use kernel::IpFamily;
+use address::IpFamily;
 
 use crate::{Advert, Backend};
 
@@ -28,6 +28,9 @@ impl Path {
         let is_proven = |advert: &Advert| advert.backend == Backend::Auto && advert.direct.contains(&family);
         match ours.neighbour(theirs, family) {
             _ if either(Backend::None) => Self::External,
+            _ if either(Backend::Direct) && [ours, theirs].iter().any(|it| it.windows && it.backend.has_tunnel()) => {
+                Self::Unreachable("one node has --backend direct, and the other a Windows overlay; use one backend")
+            }
             Some(address) if either(Backend::Direct) || is_proven(ours) && is_proven(theirs) => Self::Direct(address),
             None if either(Backend::Direct) => {
                 Self::Unreachable("--backend direct needs both nodes on one subnet of that family; use auto")

@@ -1,6 +1,6 @@
 //! Which of the cluster's nodes can be served. Pure.
 //!
-//! A node claims its ranges and its addresses. Where two claims overlap, the senior node keeps its routes and the
+//! A node claims its ranges, its addresses and any MAC that it publishes. Where two claims overlap, the senior node keeps its routes and the
 //! other is skipped. That depends only on who is there now, so deleting either leaves the other served.
 
 use std::collections::{BTreeSet, HashMap};
@@ -13,6 +13,7 @@ use cluster::Change;
 use ipnet::IpNet;
 
 use crate::advert::ANNOTATION;
+use crate::plan::link_local;
 use crate::{Backend, Node};
 
 pub type Name = Arc<str>;
@@ -49,6 +50,9 @@ impl fmt::Display for Fault {
             ),
             Self::NoAddress => f.write_str("it has no InternalIP; set the kubelet's --node-ip"),
             Self::BadAdvert(cause) => write!(f, "its annotation {ANNOTATION} is malformed: {cause}; remove it"),
+            Self::Clash { claim: IpNet::V6(claim), other, .. } if claim.addr().is_unicast_link_local() => {
+                write!(f, "its MAC in the tunnel is also that of node {other}; give one of them another pool of MACs")
+            }
             Self::Clash { claim, other, theirs } => {
                 write!(
                     f,
@@ -152,7 +156,8 @@ impl Peers {
 
     fn claims_of(&self, node: &Node) -> Vec<IpNet> {
         let addresses = node.underlay().into_iter().filter(|_| self.needs_addresses && !node.ranges.is_empty());
-        node.ranges.iter().copied().chain(addresses.map(IpNet::from)).collect()
+        let mac = node.published().and_then(|advert| advert.tunnel_mac).map(link_local);
+        node.ranges.iter().copied().chain(addresses.chain(mac).map(IpNet::from)).collect()
     }
 
     fn put(&mut self, node: Node) {

@@ -55,7 +55,7 @@ pub struct Request {
 pub struct Attachment {
     /// `CNI_CONTAINERID` and `CNI_IFNAME`.
     pub id: AttachmentId,
-    /// `CNI_NETNS`. It is empty only for DEL.
+    /// `CNI_NETNS`. It is empty only for DEL, or on Windows.
     pub netns: String,
     /// `CNI_NETNS_OVERRIDE`: the caller means it when `netns` is the plugin's own namespace.
     pub netns_override: bool,
@@ -71,7 +71,8 @@ impl Attachment {
     fn from_env(verb: Verb) -> Result<Self> {
         Ok(Self {
             id: AttachmentId { container_id: required("CNI_CONTAINERID")?, ifname: required("CNI_IFNAME")? },
-            netns: if verb == Verb::Del { optional("CNI_NETNS")? } else { required("CNI_NETNS")? },
+            // On Windows, Docker's infra container may have none.
+            netns: if verb == Verb::Del || cfg!(windows) { optional("CNI_NETNS")? } else { required("CNI_NETNS")? },
             netns_override: args::is_true(&optional("CNI_NETNS_OVERRIDE")?),
             args: env::var_os("CNI_ARGS").unwrap_or_default().to_string_lossy().into_owned(),
         })

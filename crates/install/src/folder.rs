@@ -6,9 +6,8 @@
 //! .podwire/new            the next entry, while it is made
 //! ```
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use crate::entry::Entry;
@@ -22,13 +21,12 @@ const DISCARDED: &str = ".podwire-discarded";
 pub(crate) struct Folder {
     path: PathBuf,
     hidden: PathBuf,
-    /// The folder itself, because a lock file could never be safely removed.
     _lock: File,
 }
 
 impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
-        let lock = File::open(path).doing("open", path)?;
+        let lock = files::folder_lock(path).doing("open", path)?;
         lock.lock().doing("lock", path)?;
         let folder = Self { path: path.to_owned(), hidden: path.join(HIDDEN), _lock: lock };
         folder.delete_discarded()?;
@@ -50,7 +48,7 @@ impl Folder {
     }
 
     pub fn is_executable(&self, name: &str) -> bool {
-        self.path.join(name).metadata().is_ok_and(|metadata| metadata.mode() & 0o100 != 0)
+        files::is_executable(&self.path.join(name))
     }
 
     pub fn ledger_path(&self) -> PathBuf {
@@ -67,8 +65,8 @@ impl Folder {
         self.put(&self.path.join(name), |new| write_file(new, content, 0o755))
     }
 
-    pub fn put_link(&self, name: &str, target: &str) -> Result<()> {
-        self.put(&self.path.join(name), |new| symlink(target, new))
+    pub fn put_link(&self, name: &str, target: &Path) -> Result<()> {
+        self.put(&self.path.join(name), |new| files::symlink(target, new))
     }
 
     /// A hard link takes no space, works for a symbolic link too, and preserves owner, mode, times and labels.
@@ -122,17 +120,17 @@ impl Folder {
 }
 
 fn make_folder(path: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o755).create(path).doing("create", path)
+    files::make_folder(path, 0o755).doing("create", path)
 }
 
 /// The file is closed on return: the kernel will not run one that is open for writing.
 fn write_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let mut file = File::create_new(path)?;
     file.write_all(content)?;
-    file.set_permissions(Permissions::from_mode(mode))?;
+    files::set_mode(&file, mode)?;
     file.sync_all()
 }
 
 fn sync(folder: &Path) -> Result<()> {
-    File::open(folder).and_then(|folder| folder.sync_all()).doing("sync", folder)
+    files::sync_folder(folder).doing("sync", folder)
 }

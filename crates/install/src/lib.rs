@@ -11,7 +11,6 @@ mod error;
 mod folder;
 mod ledger;
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, iter};
 
@@ -23,8 +22,8 @@ pub use crate::error::{Error, Result};
 use crate::folder::Folder;
 use crate::ledger::Ledger;
 
-/// The file name of the multi-call plugin. Each plugin's name is a link to it.
-pub const PROGRAM: &str = "podwire-cni";
+/// The file name of the multi-call plugin. Each plugin's name is a link to it, or on Windows a copy.
+pub const PROGRAM: &str = if cfg!(windows) { "podwire-cni.exe" } else { "podwire-cni" };
 
 /// What became of one name in the folder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -68,15 +67,18 @@ pub fn install(path: &Path, source: &Path, names: &[&str]) -> Result<Vec<Change>
     let mut ledger = Ledger::read(&folder)?.unwrap_or_default();
 
     // The program comes first, so that no link ever dangles.
-    let links = names.iter().map(|&name| (name, Entry::Link(PROGRAM.into())));
+    let copy = Entry::of_bytes(&program);
+    let alias = if cfg!(windows) { copy.clone() } else { Entry::Link(PROGRAM.into()) };
+    let names = Vec::from_iter(names.iter().map(|name| format!("{name}{}", env::consts::EXE_SUFFIX)));
+    let links = names.iter().map(|name| (name.as_str(), alias.clone()));
     let mut changes = Vec::new();
-    for (name, wanted) in iter::once((PROGRAM, Entry::of_bytes(&program))).chain(links) {
+    for (name, wanted) in iter::once((PROGRAM, copy)).chain(links) {
         let action = match folder.entry(name)? {
             None => Action::Added,
             Some(found) if found == wanted && (name != PROGRAM || folder.is_executable(name)) => Action::Unchanged,
             Some(found) if ledger.is_ours(name, &found) => Action::Upgraded,
             // It serves as the plugin of its name, and without it there would be no command to roll back with.
-            Some(Entry::File(_)) if name != PROGRAM && is_running(&path.join(name)) => Action::Unchanged,
+            Some(Entry::File(_)) if name != PROGRAM && files::is_this_program(&path.join(name)) => Action::Unchanged,
             Some(_) => Action::Replaced,
         };
         if action != Action::Unchanged {
@@ -93,9 +95,9 @@ pub fn install(path: &Path, source: &Path, names: &[&str]) -> Result<Vec<Change>
         if *action == Action::Replaced {
             folder.keep(name)?;
         }
-        match name.as_str() {
-            PROGRAM => folder.put_program(name, &program)?,
-            _ => folder.put_link(name, PROGRAM)?,
+        match &alias {
+            Entry::Link(target) if name != PROGRAM => folder.put_link(name, target)?,
+            _ => folder.put_program(name, &program)?,
         }
     }
     Ok(changes)
@@ -131,9 +133,4 @@ pub fn roll_back(path: &Path) -> Result<Vec<Change>> {
     }
     folder.forget()?;
     Ok(changes)
-}
-
-fn is_running(path: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
-    env::current_exe().is_ok_and(|running| identity(&running) == identity(path))
 }

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::error::{Attempt, Result};
+use crate::family::Numbered;
 use crate::netfilter::{self, Netfilter};
 use crate::netlink::Payload;
 use crate::{IpFamily, Protocol};

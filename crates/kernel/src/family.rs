@@ -1,97 +1,47 @@
-//! Address families and transport protocols.
+//! Addresses, families and protocols as the kernel numbers them.
 
-use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
-use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+pub use address::{IpFamily, Mac, Protocol};
+use rustix::rand::{GetRandomFlags, getrandom};
 
-/// IPv4 or IPv6.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum IpFamily {
-    /// IPv4.
-    #[serde(rename = "IPv4")]
-    V4,
-    /// IPv6.
-    #[serde(rename = "IPv6")]
-    V6,
+use crate::error::{Attempt, Result};
+
+/// Something that has a number, which is the same for sockets and for netfilter.
+pub(crate) trait Numbered: Sized {
+    fn number(self) -> u8;
+    fn from_number(number: u8) -> Option<Self>;
 }
 
-impl IpFamily {
-    /// Both, IPv4 first.
-    pub const ALL: [Self; 2] = [Self::V4, Self::V6];
-
-    /// The family of an address.
-    pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::V4 } else { Self::V6 }
-    }
-
-    /// The first of the two for IPv4, the second for IPv6.
-    pub fn pick<T>(self, v4: T, v6: T) -> T {
-        match self {
-            Self::V4 => v4,
-            Self::V6 => v6,
-        }
-    }
-
-    /// `0.0.0.0/0` or `::/0`.
-    pub fn everything(self) -> IpNet {
-        IpNet::new_assert(self.pick(Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()), 0)
-    }
-
-    /// `224.0.0.0/4` or `ff00::/8`.
-    pub fn multicast(self) -> IpNet {
-        let first = self.pick(Ipv4Addr::new(224, 0, 0, 0).into(), Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0).into());
-        IpNet::new_assert(first, self.pick(4, 8))
-    }
-
-    /// The kernel's number, which is the same for sockets and for netfilter.
-    pub(crate) fn number(self) -> u8 {
+impl Numbered for IpFamily {
+    fn number(self) -> u8 {
         self.pick(libc::AF_INET, libc::AF_INET6) as u8
     }
 
-    pub(crate) fn from_number(number: u8) -> Option<Self> {
+    fn from_number(number: u8) -> Option<Self> {
         Self::ALL.into_iter().find(|family| family.number() == number)
     }
 }
 
-impl fmt::Display for IpFamily {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.pick("IPv4", "IPv6"))
+impl Numbered for Protocol {
+    fn number(self) -> u8 {
+        self as u8
+    }
+
+    fn from_number(number: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|protocol| protocol.number() == number)
     }
 }
 
-/// A transport protocol that has ports.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[repr(u8)]
-pub enum Protocol {
-    /// TCP.
-    #[default]
-    Tcp = 6,
-    /// UDP.
-    Udp = 17,
-    /// SCTP.
-    Sctp = 132,
-}
-
-impl Protocol {
-    /// All three.
-    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
-
-    pub(crate) fn from_number(number: u8) -> Option<Self> {
-        Self::ALL.into_iter().find(|protocol| *protocol as u8 == number)
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Sctp => "sctp",
-        })
-    }
+/// A fresh, locally administered address.
+///
+/// Give one to every new link: systemd replaces an address that the kernel chose, some moments later.
+pub fn random_mac() -> Result<Mac> {
+    let mut bytes = [0; 6];
+    // Uniqueness is all we need, and a node that has just booted must not wait for entropy.
+    getrandom(&mut bytes, GetRandomFlags::INSECURE).doing(|| "choose a MAC address".into())?;
+    bytes[0] = bytes[0] & !0x01 | 0x02;
+    Ok(Mac(bytes))
 }
 
 /// An address in network byte order.

@@ -15,7 +15,6 @@ pub mod entry;
 mod error;
 mod family;
 mod forwarding;
-mod mac;
 mod monitor;
 mod mount;
 mod namespace;
@@ -31,8 +30,7 @@ pub mod xtables;
 
 pub use conntrack::Flow;
 pub use error::{Error, Result};
-pub use family::{IpFamily, Protocol};
-pub use mac::{InvalidMac, Mac};
+pub use family::{IpFamily, Mac, Protocol, random_mac};
 pub use monitor::{Fate, Monitor, Notice};
 pub use mount::{MountNamespace, PrivateMounts};
 pub use namespace::{Namespace, NamespaceId};

@@ -18,11 +18,15 @@ use template::fill;
 /// pulls a stranger's.
 pub const IMAGE: &str = concat!("localhost/podwire:", env!("CARGO_PKG_VERSION"));
 
+/// The image that `cargo xtask dist --windows` builds.
+pub const WINDOWS_IMAGE: &str = concat!("localhost/podwire:", env!("CARGO_PKG_VERSION"), "-windows");
+
 const AGENT_POLICY: &str = include_str!("../../../deploy/helm/podwire/objects/agent-policy.yaml");
 const AGENT_RIGHTS: &str = include_str!("../../../deploy/helm/podwire/objects/agent-rights.yaml");
 const CONTROLLER_RIGHTS: &str = include_str!("../../../deploy/helm/podwire/objects/controller-rights.yaml");
 const CLOUD_RIGHTS: &str = include_str!("../../../deploy/helm/podwire/objects/controller-cloud-rights.yaml");
 const AGENT: &str = include_str!("../templates/agent.yaml");
+const WINDOWS: &str = include_str!("../templates/windows.yaml");
 const CONTROLLER: &str = include_str!("../templates/controller.yaml");
 const LEASE_RIGHTS: &str = include_str!("../templates/lease-rights.yaml");
 
@@ -43,6 +47,8 @@ pub struct Manifest {
     pub status: Option<StatusAddress>,
     /// The DaemonSet.
     pub agent: Agent,
+    /// The DaemonSet for Windows nodes, if there is to be one.
+    pub windows: Option<Windows>,
     /// The Deployment, if there is to be one.
     pub controller: Option<Controller>,
 }
@@ -60,6 +66,15 @@ pub struct Agent {
     pub cni_conf_dir: String,
     /// How many pods an update replaces at a time.
     pub max_unavailable: Allowance,
+}
+
+/// What runs on every Windows node. It is updated and uninstalled as the [`Agent`] is.
+#[derive(Clone, Debug)]
+pub struct Windows {
+    /// Its image.
+    pub image: String,
+    /// Flags for the pods' command, other than `--metrics-bind-address`.
+    pub flags: Vec<String>,
 }
 
 /// What gives nodes their ranges.
@@ -98,10 +113,12 @@ impl FromStr for Allowance {
 impl Manifest {
     /// The objects, in an order in which no pod starts before its rights, nor has them before their limits.
     pub fn render(&self) -> Result<String, FlagError> {
-        if self.image.is_empty() || !self.image.chars().all(|c| c.is_ascii_graphic()) {
-            return Err(FlagError { flag: "--image", problem: format!("write a name like {IMAGE}") });
-        }
+        check_image("--image", &self.image)?;
         let mut documents = vec![AGENT_POLICY.to_owned(), AGENT_RIGHTS.to_owned(), self.daemon_set()?];
+        if let Some(Windows { image, flags }) = &self.windows {
+            check_image("--windows-image", image)?;
+            documents.push(fill(WINDOWS, &self.agent_values(image, flags)));
+        }
         if let Some(controller) = &self.controller {
             let lease = json!({"lease": controller.lease_name, "namespace": controller.lease_namespace});
             documents.extend([CONTROLLER_RIGHTS.to_owned(), fill(LEASE_RIGHTS, &lease)]);
@@ -118,18 +135,22 @@ impl Manifest {
             let problem = "with --uninstall, only its probe shows that a node is clean; give an address".into();
             return Err(FlagError { flag: status::FLAG, problem });
         }
+        Ok(fill(AGENT, &self.agent_values(&self.image, &agent.flags)))
+    }
+
+    fn agent_values(&self, image: &str, flags: &[String]) -> Value {
+        let (agent, status) = (&self.agent, self.status.as_ref());
         let command: &[&str] = if agent.uninstall { &["uninstall", "--linger"] } else { &["agent"] };
-        let values = json!({
-            "image": self.image,
-            "args": arguments(command, &agent.flags, status),
+        json!({
+            "image": image,
+            "args": arguments(command, flags, status),
             // Nothing answers while a node is being cleaned, and that must not be cut short.
             "liveness": status.filter(|_| !agent.uninstall).map(StatusAddress::liveness_probe),
             "readiness": status.map(StatusAddress::readiness_probe),
             "cni_bin_dir": agent.cni_bin_dir,
             "cni_conf_dir": agent.cni_conf_dir,
             "max_unavailable": agent.max_unavailable.0,
-        });
-        Ok(fill(AGENT, &values))
+        })
     }
 
     fn deployment(&self, controller: &Controller) -> Result<String, FlagError> {
@@ -155,6 +176,11 @@ impl Manifest {
         });
         Ok(fill(CONTROLLER, &values))
     }
+}
+
+fn check_image(flag: &'static str, image: &str) -> Result<(), FlagError> {
+    let is_name = !image.is_empty() && image.chars().all(|c| c.is_ascii_graphic());
+    if is_name { Ok(()) } else { Err(FlagError { flag, problem: format!("write a name like {IMAGE}") }) }
 }
 
 fn arguments(command: &[&str], flags: &[String], status: Option<&StatusAddress>) -> Vec<String> {

@@ -1,8 +1,10 @@
 //! What every plugin is handed, and the steps that several of them share.
 
-use cni::{AddResult, Attachment, Code, Config, Interface, NetworkName, Request, Version, json};
-use kernel::Link;
-use store::{Entry, Error, Key, Node, PodName, Record, Result, Sandbox, Store};
+use cni::{AddResult, Attachment, Code, Config, NetworkName, Request, Version, json};
+use store::{Error, Key, Node, PodName, Record, Result, Sandbox, Store};
+
+/// The keys of `CNI_ARGS` that we or our `host-local` read. Either sees those meant for the other.
+pub const KNOWN_ARGS: &[&str] = &["IP", "MAC"];
 
 /// One call, and the node that it acts on.
 pub struct Call<'a> {
@@ -49,45 +51,12 @@ impl<'a> Call<'a> {
         path.iter().try_fold(self.config.document(), |object, key| json::member(object, key))
     }
 
-    /// The result that a chained plugin builds on, or that CHECK compares with.
-    pub fn prev_result(&self) -> Result<AddResult> {
-        let cure = "list this plugin after the one that makes the pod's interface, and give CHECK the result of ADD";
-        self.config.prev_result()?.ok_or_else(|| invalid(format!("prevResult is missing; {cure}")))
-    }
-
     /// A record that says whose the attachment is, and lists nothing yet.
     pub fn new_record(&self, attachment: &Attachment) -> Result<Record> {
         let mut record = self.node.store.new_record(self.network(), &attachment.id)?;
         record.pod = attachment.args().ok().and_then(|args| PodName::from_args(&args));
         record.sandbox = Sandbox::at(&attachment.netns);
         Ok(record)
-    }
-
-    /// For a chained plugin: the attachment's lock, and the record to add to.
-    pub fn continue_record(&self, attachment: &Attachment) -> Result<(Entry, Record)> {
-        let mut entry = self.node.store.lock(&self.key(attachment))?;
-        if let Some(earlier) = entry.record() {
-            if !self.node.is_gone(earlier)? {
-                let mut record = earlier.clone();
-                record.sandbox = Sandbox::at(&attachment.netns);
-                return Ok((entry, record));
-            }
-            // Another party's plugin has just wired this id afresh, so any lease that names it is live.
-            self.node.dismantle(earlier)?;
-            entry.forget();
-        }
-        Ok((entry, self.new_record(attachment)?))
-    }
-
-    /// A link as the result lists it.
-    pub fn interface(&self, link: &Link, sandbox: Option<&str>) -> Interface {
-        Interface {
-            name: link.id.name.clone(),
-            mac: link.mac.map(String::from),
-            mtu: (self.config.version >= Version::V1_1_0).then_some(link.mtu),
-            sandbox: sandbox.map(String::from),
-            ..Interface::default()
-        }
     }
 }
 

@@ -3,23 +3,23 @@
 use std::collections::HashSet;
 
 use cni::AttachmentId;
-use store::{Entry, Feature, Key, Record, Result};
+use store::{Entry, Key, Record, Result};
 
 use crate::call::Call;
-use crate::reference::{self, Whose};
 
 /// One GC call. It carries on after a failure, and reports them all at the end.
 pub struct Collector<'a> {
-    call: &'a Call<'a>,
+    pub call: &'a Call<'a>,
     /// Without a list from the runtime, only what is provably gone is garbage.
     pub valid: Option<Vec<AttachmentId>>,
-    valid_keys: HashSet<Key>,
+    pub valid_keys: HashSet<Key>,
     failures: Vec<cni::Error>,
 }
 
 impl<'a> Collector<'a> {
     pub fn new(call: &'a Call<'a>) -> Result<Self> {
-        let valid = call.config.valid_attachments()?;
+        let mut valid = call.config.valid_attachments()?;
+        valid.iter_mut().for_each(|valid| valid.extend(crate::system::never_garbage()));
         let valid_keys = valid.iter().flatten().map(|id| Key::new(call.network(), id)).collect();
         Ok(Self { call, valid, valid_keys, failures: Vec::new() })
     }
@@ -37,17 +37,6 @@ impl<'a> Collector<'a> {
             Ok(keys) => keys.iter().for_each(|key| self.note(visit(self, key))),
             Err(error) => self.note(Err(error)),
         }
-    }
-
-    /// Removes the rules, ours and the reference's, of every attachment that the runtime did not list.
-    pub fn rules(&mut self, features: &[Feature]) {
-        let (Some(valid), node) = (&self.valid, &self.call.node) else { return };
-        let is_orphan = |owner: &Key| {
-            Ok(owner.is_in(self.call.network()) && !self.valid_keys.contains(owner) && !node.store.is_busy(owner)?)
-        };
-        let outcomes =
-            [node.sweep_rules(features, is_orphan), reference::remove_rules(self.call, features, Whose::AllBut(valid))];
-        outcomes.into_iter().for_each(|outcome| self.note(outcome));
     }
 
     /// Remembers a failure.

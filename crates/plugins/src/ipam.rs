@@ -1,6 +1,5 @@
 //! The address manager that a config names: our `host-local` in process, or any other program.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cni::{AddResult, Attachment, AttachmentId, Code, Invocation, PluginType, Verb, json};
@@ -40,7 +39,7 @@ impl Ipam {
             return Ok(Self::BuiltIn);
         }
         let program = cni::find_plugin(&plugin, &call.request.path).map_err(|error| error.about("ipam.type"))?;
-        Ok(if plugin.as_str() == "host-local" && is_this_program(&program) {
+        Ok(if plugin.as_str() == "host-local" && files::is_this_program(&program) {
             Self::BuiltIn
         } else {
             Self::Program(program)
@@ -115,9 +114,4 @@ fn run(call: &Call<'_>, program: &Path, verb: Verb, subject: Option<(&Attachment
     }
     let name = program.file_name().unwrap_or_default().display();
     Ok(invocation.run(call.config.as_bytes()).map_err(|error| error.about(format_args!("IPAM plugin {name}")))?)
-}
-
-fn is_this_program(program: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    identity(program).is_some_and(|theirs| identity("/proc/self/exe".as_ref()) == Some(theirs))
 }

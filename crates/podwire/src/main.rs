@@ -17,7 +17,7 @@ fn main() -> ExitCode {
 
 fn as_plugin() -> Option<ExitCode> {
     let name = plugins::invoked_as();
-    if !matches!(name.as_str(), ALL_IN_ONE | install::PROGRAM) {
+    if !matches!(name.as_str(), ALL_IN_ONE | "podwire-cni") {
         return plugins::serve(&name);
     }
     // A runtime passes no arguments, and a person no verb.

@@ -48,3 +48,8 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
 pub fn complain(text: &dyn Display) {
     let _ = writeln!(io::stderr(), "podwire: {text:#}");
 }
+
+/// Prints what `podwire pod` says of a pod.
+pub fn pod_status(status: &runtime::pod::PodStatus) -> Result<()> {
+    line(serde_json::json!({"ip": status.ip().map(|ip| ip.to_string()).unwrap_or_default(), "ips": status.ips}))
+}

@@ -44,25 +44,22 @@ impl Cache {
 
     fn lock_folder(&self, try_lock: fn(&File) -> Result<(), TryLockError>, deadline: Instant) -> Result<File> {
         let mut builder = sys::private_folder()?;
-        let folder = File::open(&self.in_flight)
-            .or_else(|_| builder.recursive(true).create(&self.in_flight).and_then(|()| File::open(&self.in_flight)));
+        let folder = sys::folder_lock(&self.in_flight).or_else(|_| {
+            builder.recursive(true).create(&self.in_flight).and_then(|()| sys::folder_lock(&self.in_flight))
+        });
         let folder = folder.map_err(failure("create", &self.in_flight))?;
-        wait_for_lock(|| try_lock(&folder), &self.in_flight, deadline).map(|()| folder)
+        let attempt = || match try_lock(&folder) {
+            Err(TryLockError::WouldBlock) => Ok(None),
+            locked => Ok(Some(locked?)),
+        };
+        wait_for_lock(attempt, &self.in_flight, deadline).map(|()| folder)
     }
 
     /// Takes an attachment. The caller must share or monopolise the cache.
     pub fn take(&self, network: &NetworkName, id: &AttachmentId, deadline: Instant) -> Result<Entry> {
         let mut entry = self.entry(network, id);
-        let (path, mut options) = (entry.in_flight.clone(), sys::private_file()?);
-        options.read(true).write(true).create(true).truncate(false);
-        let file = loop {
-            let file = options.open(&path).map_err(failure("create", &path))?;
-            wait_for_lock(|| file.try_lock(), &path, deadline)?;
-            // Whoever had it may have moved or removed it.
-            if sys::is_at(&file, &path).map_err(failure("read", &path))? {
-                break file;
-            }
-        };
+        let path = entry.in_flight.clone();
+        let file = wait_for_lock(|| sys::try_take(&path), &path, deadline)?;
         let mut bytes = Vec::new();
         (&file).read_to_end(&mut bytes).map_err(failure("read", &path))?;
         (entry.has_record, entry.file) = (!bytes.is_empty(), Some(file));
@@ -224,14 +221,13 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn wait_for_lock(try_lock: impl Fn() -> Result<(), TryLockError>, path: &Path, deadline: Instant) -> Result<()> {
+fn wait_for_lock<T>(try_lock: impl Fn() -> io::Result<Option<T>>, path: &Path, deadline: Instant) -> Result<T> {
     let mut pause = Duration::from_micros(200);
     loop {
-        match try_lock() {
-            Ok(()) => return Ok(()),
-            Err(TryLockError::Error(cause)) => return Err(failure("lock", path)(cause)),
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => thread::sleep(pause),
-            Err(TryLockError::WouldBlock) => {
+        match try_lock().map_err(failure("lock", path))? {
+            Some(locked) => return Ok(locked),
+            None if Instant::now() < deadline => thread::sleep(pause),
+            None => {
                 let message =
                     format!("timed out waiting for the lock on {}; `lslocks` shows who has it", path.display());
                 return Err(Error::new(Code::TRY_AGAIN_LATER, message));

@@ -14,7 +14,7 @@ use crate::{Attachment, Container, Network, sys};
 /// A plugin that has nothing to do but print its versions needs no longer.
 const VERSION_PATIENCE: Duration = Duration::from_secs(5);
 /// Where runtimes keep their caches: containerd, CRI-O and cnitool, and then the kubelet and cri-dockerd.
-const USUAL_CACHES: [&str; 2] = ["/var/lib/cni", "/var/lib/cni/cache"];
+pub const USUAL_CACHES: [&str; 2] = if cfg!(windows) { [r"\var\lib\cni", r"\var\lib\cni\cache"] } else { ["/var/lib/cni", "/var/lib/cni/cache"] };
 
 /// Calls plugins, and remembers what it has attached.
 ///
@@ -160,9 +160,10 @@ impl Runtime {
         Ok(self.attachments(&id.container_id)?.into_iter().filter(|it| it.container.id == *id).collect())
     }
 
-    /// For plugins that leave nothing on the host.
-    pub(crate) fn add_unrecorded(&self, network: &Network, container: &Container) -> Result<()> {
-        self.chain(network).add(container, &mut None)
+    /// For an ADD that makes nothing which would have to be undone.
+    pub(crate) fn add_unrecorded(&self, network: &Network, container: &Container) -> Result<AddResult> {
+        let mut result = None;
+        self.chain(network).add(container, &mut result).map(|()| result.unwrap_or_default())
     }
 
     fn chain<'a>(&'a self, network: &'a Network) -> Chain<'a> {

@@ -1,5 +1,6 @@
 //! Chains of plugins that only write down how they were called.
 
+#![cfg(target_os = "linux")]
 #![cfg(test)]
 
 use std::fs;

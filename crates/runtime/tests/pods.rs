@@ -1,5 +1,6 @@
 //! The network plugin layer, with plugins that touch no network.
 
+#![cfg(target_os = "linux")]
 #![cfg(test)]
 
 use std::io::{BufRead, BufReader, Write};

@@ -15,7 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The kernel refused.
     #[error(transparent)]
-    Kernel(#[from] kernel::Error),
+    Kernel(#[from] crate::system::SystemError),
     /// A file could not be read or written.
     #[error("cannot {action} {}: {cause}{}", path.display(), cure(cause))]
     File {
@@ -56,7 +56,7 @@ fn cure(cause: &io::Error) -> &'static str {
 impl From<Error> for cni::Error {
     fn from(error: Error) -> Self {
         match error {
-            Error::Kernel(_) => Self::new(Code::KERNEL, error.to_string()),
+            Error::Kernel(cause) => Self::new(crate::system::code_of(&cause), cause.to_string()),
             Error::File { .. } => Self::new(Code::IO, error.to_string()),
             Error::Coded(error) => error,
         }
@@ -66,12 +66,4 @@ impl From<Error> for cni::Error {
 /// Logs a failure that must not fail the call. Runtimes keep a plugin's standard error.
 pub fn warn(problem: impl Display) {
     let _ = writeln!(io::stderr(), "podwire: {problem}");
-}
-
-/// Turns "no such file" into `None`. A file where a folder should be hides what is below it just as well.
-pub(crate) fn if_exists<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        other => other.map(Some),
-    }
 }

@@ -7,7 +7,6 @@
 //!
 //! Locks are taken in this order: an entry, the [`Leases`], other entries (never waiting), the rules.
 
-mod agent;
 mod error;
 mod key;
 mod leases;
@@ -15,15 +14,14 @@ mod lock;
 mod node;
 mod record;
 mod records;
-mod rules;
+#[cfg_attr(unix, path = "linux/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod system;
 
-pub use agent::{ADMITTED, Question};
 pub use error::{Error, Result, warn};
 pub use key::{HOST_LINK_PREFIX, Key, hex, reference_name};
 pub use leases::{Holder, Leases};
 pub use node::{Node, Presence};
-pub use record::{
-    Condition, HostPorts, Limit, Limits, Match, PodName, PortMapping, PortTarget, Record, Sandbox, SourceNat,
-};
+pub use record::{Condition, HostPorts, Limit, Limits, Match, PodName, PortMapping, PortTarget, Record, SourceNat};
 pub use records::{Entry, Store};
-pub use rules::{Feature, TABLES};
+pub use system::*;

@@ -11,7 +11,28 @@ use cni::Code;
 use crate::{Error, Result};
 
 /// Longer than any honest holder needs, and shorter than runtimes wait for a plugin.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Whether to wait for the present holder.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    Yes,
+    No,
+}
+
+/// What came of trying to have a file to ourselves.
+pub enum Claim {
+    Taken {
+        file: File,
+        is_empty: bool,
+    },
+    Busy,
+    /// It does not exist, or its folder does not.
+    Missing,
+    /// Its last holder removed it while we waited.
+    #[cfg_attr(windows, expect(dead_code, reason = "nobody waits there with a file open"))]
+    Removed,
+}
 
 /// Locks `file` exclusively until it is closed. `false` if someone else holds it.
 pub fn try_lock(file: &File, path: &Path) -> Result<bool> {
@@ -27,9 +48,14 @@ pub fn lock(file: &File, path: &Path) -> Result<()> {
     if try_lock(file, path)? || wait(file, PATIENCE).map_err(Error::file("lock", path))? {
         return Ok(());
     }
+    Err(held_too_long(path))
+}
+
+pub fn held_too_long(path: &Path) -> Error {
     let (path, seconds) = (path.display(), PATIENCE.as_secs());
-    let message = format!("another process has held the lock on {path} for {seconds} s; `lslocks` shows which");
-    Err(Error::new(Code::TRY_AGAIN_LATER, message))
+    let finder = if cfg!(windows) { "Resource Monitor" } else { "`lslocks`" };
+    let message = format!("another process has held the lock on {path} for {seconds} s; {finder} shows which");
+    Error::new(Code::TRY_AGAIN_LATER, message)
 }
 
 /// `flock` has no time-out and polling would slow a burst of pods, so a thread waits on a duplicate descriptor.

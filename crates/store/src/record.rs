@@ -4,12 +4,12 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use address::{IpFamily, Mac, Protocol};
 use cni::{Args, AttachmentId, NetworkName};
 use ipnet::IpNet;
-use kernel::{IpFamily, Mac, Namespace, NamespaceId, Protocol};
 use serde::{Deserialize, Serialize};
 
-use crate::Key;
+use crate::{Key, Sandbox};
 
 /// All that podwire has made, or is about to make, for one interface of one container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +38,9 @@ pub struct Record {
     /// The host end of the veth, if one of our plugins made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_link: Option<String>,
+    /// On Windows, the name of the endpoint, if one of our plugins made it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
     /// Whether traffic that leaves the container's subnet is masqueraded.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub masquerade: bool,
@@ -66,6 +69,7 @@ impl Record {
             addresses: Vec::new(),
             lease_folder: None,
             host_link: None,
+            endpoint: None,
             masquerade: false,
             checked_mac: None,
             ports: Vec::new(),
@@ -85,7 +89,8 @@ impl Record {
 
     /// Whether nothing is left to remember.
     pub fn is_vacant(&self) -> bool {
-        !self.has_rules() && self.lease_folder.is_none() && self.host_link.is_none() && self.limits.is_none()
+        let has_interface = self.host_link.is_some() || self.endpoint.is_some();
+        !self.has_rules() && self.lease_folder.is_none() && !has_interface && self.limits.is_none()
     }
 }
 
@@ -123,31 +128,6 @@ impl PodName {
     pub fn from_args(args: &Args) -> Option<Self> {
         let arg = |key| args.get(key).map(String::from);
         Some(Self { namespace: arg("K8S_POD_NAMESPACE")?, name: arg("K8S_POD_NAME")?, uid: arg("K8S_POD_UID") })
-    }
-}
-
-/// A container's network namespace.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sandbox {
-    /// Where the runtime keeps it.
-    pub path: String,
-    /// Which namespace was there.
-    pub inode: NamespaceId,
-}
-
-impl Sandbox {
-    /// The namespace that is at `path` now, if any.
-    pub fn at(path: &str) -> Option<Self> {
-        Some(Self { path: path.to_owned(), inode: Namespace::open(path).ok()??.id().ok()? })
-    }
-
-    /// Whether the runtime has let go of the namespace. Its links may outlast that.
-    pub fn is_released(&self) -> bool {
-        match Namespace::open(&self.path) {
-            Ok(Some(namespace)) => namespace.id().is_ok_and(|inode| inode != self.inode),
-            Ok(None) => true,
-            Err(error) => error.is_not_found(),
-        }
     }
 }
 

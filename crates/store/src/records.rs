@@ -5,19 +5,20 @@
 
 use std::cell::OnceCell;
 use std::env;
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use cni::{AttachmentId, NetworkName};
 
-use crate::error::if_exists;
-use crate::{Error, Key, Record, Result, lock};
+use crate::lock::{Claim, Wait};
+use crate::{Error, Key, Record, Result, system};
+use files::if_exists;
 
 /// Beside the reference's state, because rootless runtimes make only `/var/lib/cni` writable.
-const DEFAULT_ROOT: &str = "/var/lib/cni/podwire";
-const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+const DEFAULT_ROOT: &str = if cfg!(windows) { r"\var\lib\cni\podwire" } else { "/var/lib/cni/podwire" };
+/// In the place of the colon of a key, on a system whose file names cannot have one.
+const COLON: &str = "@";
 
 /// A node's state folder. Nothing is created in it until there is something to remember.
 #[derive(Debug)]
@@ -47,8 +48,7 @@ impl Store {
         if let Some(id) = self.boot_id.get() {
             return Ok(id);
         }
-        let text = fs::read_to_string(BOOT_ID).map_err(Error::file("read", BOOT_ID.as_ref()))?;
-        Ok(self.boot_id.get_or_init(|| text.trim().to_owned()))
+        system::boot_id().map(|id| self.boot_id.get_or_init(|| id).as_str())
     }
 
     /// A record of this boot with nothing in it yet.
@@ -59,9 +59,7 @@ impl Store {
     /// Takes an attachment for an ADD, waiting for whoever has it.
     pub fn lock(&self, key: &Key) -> Result<Entry> {
         loop {
-            let (file, path) = self.open_or_create(key)?;
-            lock::lock(&file, &path)?;
-            if let Some(entry) = Entry::load(file, path)? {
+            if let Some(entry) = self.take(key, true, Wait::Yes)? {
                 return Ok(entry);
             }
         }
@@ -69,26 +67,22 @@ impl Store {
 
     /// Takes an attachment for an ADD, unless someone has it.
     pub fn try_lock(&self, key: &Key) -> Result<Option<Entry>> {
-        let (file, path) = self.open_or_create(key)?;
-        if lock::try_lock(&file, &path)? { Entry::load(file, path) } else { Ok(None) }
+        self.take(key, true, Wait::No)
     }
 
     /// Takes an attachment that has a file, waiting for whoever has it. It needs no room on the disk.
     pub fn lock_existing(&self, key: &Key) -> Result<Option<Entry>> {
-        let Some((file, path)) = self.open(key)? else { return Ok(None) };
-        lock::lock(&file, &path)?;
-        Entry::load(file, path)
+        self.take(key, false, Wait::Yes)
     }
 
     /// Takes an attachment that has a file, unless someone has it.
     pub fn try_lock_existing(&self, key: &Key) -> Result<Option<Entry>> {
-        let Some((file, path)) = self.open(key)? else { return Ok(None) };
-        if lock::try_lock(&file, &path)? { Entry::load(file, path) } else { Ok(None) }
+        self.take(key, false, Wait::No)
     }
 
     /// Whether a call about the attachment is in flight.
     pub fn is_busy(&self, key: &Key) -> Result<bool> {
-        self.open(key)?.map_or(Ok(false), |(file, path)| Ok(!lock::try_lock(&file, &path)?))
+        Ok(matches!(system::claim(&self.path(key), false, Wait::No)?, Claim::Busy))
     }
 
     /// An attachment's record as it is this instant, without its lock.
@@ -122,13 +116,6 @@ impl Store {
         written.map_err(Error::file("write in", &self.root))
     }
 
-    /// Keeps others from changing who owns what in nftables, until the returned file is closed.
-    /// The lock is on the folder itself, so that DEL can take it on a full disk.
-    pub(crate) fn lock_rules(&self) -> Result<Option<File>> {
-        let folder = if_exists(File::open(&self.root)).map_err(Error::file("open", &self.root))?;
-        folder.map(|folder| lock::lock(&folder, &self.root).map(|()| folder)).transpose()
-    }
-
     pub(crate) fn lease_index(&self, network: &NetworkName) -> PathBuf {
         self.root.join("lease-index").join(Key::folder(network))
     }
@@ -138,44 +125,44 @@ impl Store {
     }
 
     fn path(&self, key: &Key) -> PathBuf {
-        self.attachments().join(key.as_str())
+        self.attachments().join(&*system::to_file_name(key.as_str(), COLON))
     }
 
     fn keys_in(&self, folder: &str) -> Result<Vec<Key>> {
         let names = list(&self.attachments().join(folder))?;
-        Ok(names.iter().filter_map(|name| Key::parse(&format!("{folder}/{name}"))).collect())
+        Ok(names.iter().filter_map(|name| Key::parse(&format!("{folder}/{}", name.replace(COLON, ":")))).collect())
     }
 
-    fn open(&self, key: &Key) -> Result<Option<(File, PathBuf)>> {
+    fn take(&self, key: &Key, create: bool, wait: Wait) -> Result<Option<Entry>> {
         let path = self.path(key);
-        let file = if_exists(OpenOptions::new().read(true).write(true).open(&path));
-        Ok(file.map_err(Error::file("open", &path))?.map(|file| (file, path)))
-    }
-
-    fn open_or_create(&self, key: &Key) -> Result<(File, PathBuf)> {
-        let path = self.path(key);
-        Ok((create_private(&path).map_err(Error::file("create", &path))?, path))
+        let mut claim = system::claim(&path, create, wait)?;
+        if create && matches!(claim, Claim::Missing) {
+            make_parent(&path).map_err(Error::file("create", &path))?;
+            claim = system::claim(&path, create, wait)?;
+        }
+        match claim {
+            Claim::Taken { file, is_empty } => Entry::load(file, path, is_empty).map(Some),
+            Claim::Missing if create => Err(Error::file("create", &path)(io::ErrorKind::NotFound.into())),
+            Claim::Missing | Claim::Busy | Claim::Removed => Ok(None),
+        }
     }
 }
 
 /// Opens a file that only its owner can read, making it and its folders if need be.
 pub(crate) fn create_private(path: &Path) -> io::Result<File> {
-    let open = || OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
-    match (open(), path.parent()) {
-        (Err(cause), Some(folder)) if cause.kind() == io::ErrorKind::NotFound => {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).and_then(|()| open())
-        }
-        (opened, _) => opened,
+    let open = || files::options(0o600).read(true).write(true).create(true).truncate(false).open(path);
+    match open() {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => make_parent(path).and_then(|()| open()),
+        opened => opened,
     }
 }
 
-/// The names in a folder, sorted; none if it is missing.
+fn make_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |folder| files::make_folder(folder, 0o700))
+}
+
 pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
-    let read = || if_exists(fs::read_dir(folder))?.into_iter().flatten().collect::<io::Result<Vec<_>>>();
-    let files = read().map_err(Error::file("list", folder))?;
-    let mut names: Vec<_> = files.iter().filter_map(|file| file.file_name().into_string().ok()).collect();
-    names.sort_unstable();
-    Ok(names)
+    files::list(folder).map_err(Error::file("list", folder))
 }
 
 fn latest(journal: &[u8]) -> Option<Record> {
@@ -201,19 +188,13 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `None` if the file was removed while we waited for its lock.
-    fn load(mut file: File, path: PathBuf) -> Result<Option<Self>> {
-        let unreadable = |cause| Error::file("read", &path)(cause);
-        let metadata = file.metadata().map_err(unreadable)?;
-        if metadata.nlink() == 0 {
-            return Ok(None);
-        }
+    fn load(mut file: File, path: PathBuf, is_empty: bool) -> Result<Self> {
         let mut journal = Vec::new();
-        if metadata.len() > 0 {
-            file.read_to_end(&mut journal).map_err(unreadable)?;
+        if !is_empty {
+            file.read_to_end(&mut journal).map_err(Error::file("read", &path))?;
         }
         let record = latest(&journal);
-        Ok(Some(Self { file, path, is_newer: record.is_none() && is_newer(&journal), record }))
+        Ok(Self { file, path, is_newer: record.is_none() && is_newer(&journal), record })
     }
 
     /// The record, if one has been saved and can be read.
@@ -314,8 +295,11 @@ mod tests {
         let (_folder, store, record) = sample();
         let mut entry = store.lock(&record.key()).unwrap();
         entry.save(&record).unwrap();
-        let (file, path) = store.open(&record.key()).unwrap().unwrap();
+        let (waiters_store, key) = (Store::at(store.root()), record.key());
+        let waiter = std::thread::spawn(move || waiters_store.lock(&key).unwrap());
+        // Had it not opened the file by now, the test would only be weaker.
+        std::thread::sleep(std::time::Duration::from_millis(50));
         entry.remove();
-        assert!(Entry::load(file, path).unwrap().is_none());
+        assert_eq!(waiter.join().unwrap().record(), None);
     }
 }

@@ -32,6 +32,11 @@ pub struct Call {
 }
 
 impl Call {
+    /// A call of any program. `label` names it in a failure.
+    pub fn of(label: String, command: Command) -> Self {
+        Self { label, command }
+    }
+
     /// Sets the variables that describe a pod.
     pub fn about(self, pod: &Pod) -> Self {
         self.env("CNI_CONTAINERID", &pod.id)

@@ -71,6 +71,8 @@ pub enum Need {
     Cluster,
     /// What a [`Cluster`](crate::cluster::Cluster) of only an API server needs.
     ApiServer,
+    /// A folder that this variable names, as `cargo xtask test` arranges.
+    Folder(&'static str),
 }
 
 impl Need {
@@ -81,6 +83,10 @@ impl Need {
         let (met, what) = match self {
             Self::Root => (succeeds_in_isolation("true"), "root and util-linux".to_owned()),
             Self::Program(name) => (find_program(name).is_some(), format!("the program {name}")),
+            Self::Folder(variable) => (
+                env::var_os(variable).is_some_and(|folder| Path::new(&folder).is_dir()),
+                format!("a folder in {variable}, which `cargo xtask test` sets"),
+            ),
             Self::Reference => {
                 let dir = reference_dir();
                 (dir.join("bridge").is_file(), format!("the reference plugins in {}", dir.display()))

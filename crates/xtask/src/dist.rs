@@ -1,42 +1,55 @@
 //! The release build: two static, position-independent binaries, and the image that holds them.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs};
+use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::platform::Platform;
 use crate::{cargo, image, shell};
 
 /// The most that `podwire-cni` may weigh. It is paged in for every call of every plugin.
 pub const PLUGIN_SIZE_LIMIT: u64 = 2_000_000;
 
+#[derive(clap::Args)]
+pub struct Args {
+    /// Build for Windows instead, in target/dist/windows
+    #[arg(long)]
+    windows: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    build(if args.windows { Platform::Windows } else { Platform::Native }).map(drop)
+}
+
 /// Builds both binaries and the image, and returns the folder that holds them.
-pub fn build() -> Result<PathBuf> {
-    let dir = shell::repository("target/dist");
+pub fn build(platform: Platform) -> Result<PathBuf> {
+    let dir = platform.dist_dir();
     fs::create_dir_all(&dir)?;
     // Cargo unifies features within one build. A build of its own spares the plugin those that only the
     // dependencies of the big binary turn on.
     let layout = format!("link-arg=-T{}", shell::repository("crates/xtask/cold.ld").display());
-    let size = build_binary("podwire-cni", &["--no-default-features", "--", "-C", &layout], &dir)?;
+    let mut lean = vec!["--no-default-features"];
+    lean.extend((platform != Platform::Windows).then_some(["--", "-C", &layout]).into_iter().flatten());
+    let size = build_binary(platform, "podwire-cni", &lean)?;
     ensure!(size <= PLUGIN_SIZE_LIMIT, "podwire-cni has {size} bytes, and may have {PLUGIN_SIZE_LIMIT}");
-    build_binary("podwire", &[], &dir)?;
-    image::build(&dir)?;
+    build_binary(platform, "podwire", &[])?;
+    image::build(&dir, &[(platform, &dir)])?;
     Ok(dir)
 }
 
-/// Puts one binary in `dir`, and returns its size.
-fn build_binary(name: &str, args: &[&str], dir: &Path) -> Result<u64> {
-    // Without an explicit target, `crt-static` would also apply to procedural macros, which cannot be static.
-    let target = shell::read(Command::new("rustc").args(["--print", "host-tuple"]))?;
-    let flags = format!("{} -C target-feature=+crt-static", env::var("RUSTFLAGS").unwrap_or_default());
+/// Puts one binary in the platform's folder, and returns its size.
+fn build_binary(platform: Platform, name: &str, args: &[&str]) -> Result<u64> {
     let mut command = cargo::building("rustc");
-    command.args(["--release", "--package", "podwire", "--bin", name, "--target", &target]).args(args);
-    let built = cargo::build(command.env("RUSTFLAGS", flags))?.pop().context("Cargo built no program")?.executable;
-    ensure!(is_static_pie(&fs::read(&built)?), "{} is not a static position-independent executable", built.display());
+    platform.aim(&mut command, "-C target-feature=+crt-static")?;
+    command.args(["--release", "--package", "podwire", "--bin", name]).args(args);
+    let built = cargo::build(&mut command)?.pop().context("Cargo built no program")?.executable;
+    let is_fit = platform == Platform::Windows || is_static_pie(&fs::read(&built)?);
+    ensure!(is_fit, "{} is not a static position-independent executable", built.display());
 
     // A running copy cannot be overwritten, but it can be replaced.
-    let (staged, path) = (dir.join(format!(".{name}.new")), dir.join(name));
+    let (staged, path) =
+        (platform.dist_dir().join(format!(".{name}.new")), platform.dist_dir().join(platform.file_name(name)));
     let size = fs::copy(&built, &staged)?;
     fs::rename(&staged, &path)?;
     eprintln!("{}: static, {size} bytes", path.display());

@@ -4,16 +4,18 @@
 //! kind can read it. It holds no time, owner or path of the build: the same binaries give the same bytes.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
-use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
+
+use crate::platform::Platform;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// With the version as its tag, this is the default image of `podwire manifest`.
@@ -26,70 +28,81 @@ const SIZE_LIMIT: usize = 10_000_000;
 /// Files by their paths.
 type Files = BTreeMap<String, Vec<u8>>;
 
-/// Packs the binaries in `dir` into `podwire-image.tar` there.
-pub fn build(dir: &Path) -> Result<()> {
-    let mut programs = Files::new();
-    for name in ["podwire", "podwire-cni"] {
-        let program = fs::read(dir.join(name)).with_context(|| format!("cannot read {name} in {}", dir.display()))?;
-        programs.insert(format!("{PROGRAM_DIR}/{name}"), program);
-    }
-    let archive = archive(&programs)?;
+/// Packs each platform's binaries, from the folder beside it, into `podwire-image.tar` in `dir`.
+pub fn build(dir: &Path, platforms: &[(Platform, &Path)]) -> Result<()> {
+    let tag = if matches!(platforms, [(Platform::Windows, _)]) { format!("{VERSION}-windows") } else { VERSION.into() };
+    let archive = archive(&tag, platforms)?;
     let size = archive.len();
-    ensure!(size <= SIZE_LIMIT, "the image has {size} bytes when compressed, and may have {SIZE_LIMIT}");
+    let limit = SIZE_LIMIT * platforms.len();
+    ensure!(size <= limit, "the image has {size} bytes when compressed, and may have {limit}");
 
     // A test may be reading the last one.
     let (staged, path) = (dir.join(".podwire-image.tar.new"), dir.join("podwire-image.tar"));
     fs::write(&staged, archive)?;
     fs::rename(&staged, &path)?;
-    eprintln!("{}: {REPOSITORY}:{VERSION}, {size} bytes", path.display());
+    eprintln!("{}: {REPOSITORY}:{tag}, {size} bytes", path.display());
     Ok(())
 }
 
-fn archive(programs: &Files) -> Result<Vec<u8>> {
-    let (name, architecture) = (format!("{REPOSITORY}:{VERSION}"), architecture()?);
-    let root = pack(programs, 0o755)?;
-    let config = json!({
-        "os": "linux",
-        "architecture": architecture,
-        "created": "1970-01-01T00:00:00Z",
-        "config": {
-            "Entrypoint": ["podwire"],
-            "Env": [format!("PATH=/{PROGRAM_DIR}")],
-            "Labels": {
-                "org.opencontainers.image.title": "podwire",
-                "org.opencontainers.image.version": VERSION,
-                "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE"),
-            },
-        },
-        "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{:x}", Sha256::digest(&root))]},
-    });
-
-    let mut files = Files::new();
-    let (layer_path, layer) = add_blob(&mut files, "layer.v1.tar+gzip", gzip(&root)?);
-    let (config_path, config) = add_blob(&mut files, "config.v1+json", config.to_string().into());
-    let kind = "manifest.v1+json";
-    let manifest = json!({"schemaVersion": 2, "mediaType": media_type(kind), "config": config, "layers": [layer]});
-    let (_, mut manifest) = add_blob(&mut files, kind, manifest.to_string().into());
-    manifest["platform"] = json!({"os": "linux", "architecture": architecture});
-    manifest["annotations"] = json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": VERSION});
+fn archive(tag: &str, platforms: &[(Platform, &Path)]) -> Result<Vec<u8>> {
+    let (name, mut files) = (format!("{REPOSITORY}:{tag}"), Files::new());
+    let images = platforms.iter().map(|(platform, dir)| add_image(&mut files, *platform, dir));
+    let (manifests, mut for_docker): (Vec<_>, Vec<_>) = images.collect::<Result<_>>()?;
+    let index =
+        |manifests| json!({"schemaVersion": 2, "mediaType": media_type("index.v1+json"), "manifests": manifests});
+    let mut top = match &manifests[..] {
+        [only] => only.clone(),
+        _ => add_blob(&mut files, "index.v1+json", index(manifests).to_string().into()).1,
+    };
+    top["annotations"] = json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": tag});
+    // Docker's own format has one platform for a name.
+    for_docker.truncate(1);
+    for_docker[0]["RepoTags"] = json!([name]);
 
     let documents = [
         ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-        ("index.json", json!({"schemaVersion": 2, "mediaType": media_type("index.v1+json"), "manifests": [manifest]})),
-        ("manifest.json", json!([{"Config": config_path, "RepoTags": [name], "Layers": [layer_path]}])),
+        ("index.json", index(vec![top])),
+        ("manifest.json", for_docker.into()),
     ];
     files.extend(documents.map(|(path, document)| (path.to_owned(), document.to_string().into())));
     Ok(pack(&files, 0o644)?)
 }
 
-/// The binaries are built for this machine. Images use Go's name for it.
-fn architecture() -> Result<&'static str> {
-    Ok(match env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        "riscv64" => "riscv64",
-        other => bail!("the image has no name for the architecture {other}; add one in {}", file!()),
-    })
+/// Returns the descriptor of the image's manifest, and its entry in Docker's.
+fn add_image(files: &mut Files, platform: Platform, dir: &Path) -> Result<(Value, Value)> {
+    let (mut root, is_windows) = (Files::new(), platform == Platform::Windows);
+    for name in ["podwire", "podwire-cni"].map(|name| platform.file_name(name)) {
+        let program = fs::read(dir.join(&name)).with_context(|| format!("cannot read {name} in {}", dir.display()))?;
+        root.insert(format!("{}/{name}", if is_windows { "Files" } else { PROGRAM_DIR }), program);
+    }
+    let mut settings = json!({"Entrypoint": ["podwire"], "Env": [format!("PATH=/{PROGRAM_DIR}")]});
+    if is_windows {
+        // Windows takes no base layer without the registry's files, but a HostProcess container never reads them.
+        let hives = ["DEFAULT", "SAM", "SECURITY", "SOFTWARE", "SYSTEM"];
+        root.extend(hives.map(|hive| (format!("Files/Windows/System32/config/{hive}"), Vec::new())));
+        settings = json!({"Entrypoint": ["podwire.exe"]});
+    }
+    settings["Labels"] = json!({
+        "org.opencontainers.image.title": "podwire",
+        "org.opencontainers.image.version": VERSION,
+        "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE"),
+    });
+    let (root, os, architecture) = (pack(&root, 0o755)?, platform.os(), platform.architecture()?);
+    let config = json!({
+        "os": os,
+        "architecture": architecture,
+        "created": "1970-01-01T00:00:00Z",
+        "config": settings,
+        "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{:x}", Sha256::digest(&root))]},
+    });
+
+    let (layer_path, layer) = add_blob(files, "layer.v1.tar+gzip", gzip(&root)?);
+    let (config_path, config) = add_blob(files, "config.v1+json", config.to_string().into());
+    let kind = "manifest.v1+json";
+    let manifest = json!({"schemaVersion": 2, "mediaType": media_type(kind), "config": config, "layers": [layer]});
+    let (_, mut descriptor) = add_blob(files, kind, manifest.to_string().into());
+    descriptor["platform"] = json!({"os": os, "architecture": architecture});
+    Ok((descriptor, json!({"Config": config_path, "Layers": [layer_path]})))
 }
 
 fn media_type(kind: &str) -> String {
@@ -144,6 +157,10 @@ mod tests {
 
     use super::*;
     use crate::shell;
+
+    fn build(dir: &Path) -> Result<()> {
+        super::build(dir, &[(Platform::Native, dir)])
+    }
 
     fn folder_with(program: &[u8]) -> TempDir {
         let dir = TempDir::new().unwrap();

@@ -4,9 +4,11 @@ mod bench;
 mod cargo;
 mod dist;
 mod image;
+mod platform;
 mod setup;
 mod shell;
 mod test;
+mod windows;
 
 use std::process::ExitCode;
 
@@ -17,17 +19,20 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Build the static release binaries and the image in target/dist
-    Dist,
+    Dist(dist::Args),
     /// Install what the tests need, and run them
     Test(test::Args),
+    /// Run Clippy on the code for Windows
+    ClippyWindows,
     /// Measure a release build against its speed targets
     Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
-        Task::Dist => dist::build().map(drop),
+        Task::Dist(args) => dist::run(&args),
         Task::Test(args) => test::run(&args),
+        Task::ClippyWindows => windows::clippy(),
         Task::Bench(args) => bench::run(&args),
     };
     if let Err(error) = outcome {

@@ -46,7 +46,12 @@ pub fn require_root() -> Result<()> {
 
 /// Installs the programs with which tests look at the kernel.
 pub fn programs() -> Result<()> {
-    let lacking = PACKAGES.iter().filter(|(_, programs)| !programs.iter().copied().all(is_present));
+    packages(PACKAGES)
+}
+
+/// Installs each of Debian's packages whose programs are not all there.
+pub fn packages(wanted: &[(&str, &[&str])]) -> Result<()> {
+    let lacking = wanted.iter().filter(|(_, programs)| !programs.iter().copied().all(is_present));
     let packages: Vec<_> = lacking.map(|(package, _)| *package).collect();
     if packages.is_empty() {
         return Ok(());
@@ -84,4 +89,12 @@ pub fn reference_plugins() -> Result<PathBuf> {
 pub fn stock_kernel() -> Result<()> {
     let mut command = Command::new(shell::repository("tools/stock-kernel"));
     shell::run(command.arg("install").env("PATH", search_path())).context("cannot install the stock kernel")
+}
+
+/// Installs Wine and the stand-in for Windows' DLLs, and returns the prefix that tests copy.
+pub fn wine() -> Result<PathBuf> {
+    packages(&[("wine", &["wine"]), ("wine64", &["/usr/lib/wine/wine64"])])?;
+    Ok(shell::read(&mut Command::new(shell::repository("tools/hns-double/prefix")))
+        .context("cannot set Wine up")?
+        .into())
 }

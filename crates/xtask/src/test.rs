@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::cargo::{self, Artifact};
-use crate::{dist, setup, shell};
+use crate::{dist, setup, shell, windows};
 
 /// Crates whose own tests talk to the kernel, and so are worth repeating on another one.
 const KERNEL_CRATES: &[&str] = &["kernel", "podwire", "runtime", "store"];
@@ -41,16 +41,19 @@ enum Tier {
     StockKernel,
     /// Real pods on real Kubernetes
     E2e,
+    /// The programs for Windows, under Wine, against a stand-in for HNS
+    Windows,
 }
 
 impl Tier {
     fn includes(self, binary: &Artifact) -> bool {
-        let is_e2e = binary.target.name == "e2e";
+        let (is_e2e, is_windows) = (binary.target.name == "e2e", binary.target.name == "windows");
         let uses_kernel = KERNEL_CRATES.contains(&binary.crate_name());
         match self {
             Self::Unit => !uses_kernel,
-            Self::Kernel | Self::StockKernel => uses_kernel && !is_e2e,
+            Self::Kernel | Self::StockKernel => uses_kernel && !is_e2e && !is_windows,
             Self::E2e => is_e2e,
+            Self::Windows => is_windows,
         }
     }
 
@@ -108,8 +111,14 @@ fn prepare(tiers: &[Tier]) -> Result<Vec<OsString>> {
 
     setup::require_root()?;
     setup::programs()?;
-    if tiers.contains(&Tier::E2e) {
+    if tiers.contains(&Tier::E2e) || tiers.contains(&Tier::Windows) {
         setup::cluster_tools()?;
+    }
+    if tiers.contains(&Tier::Windows) {
+        if env::var_os("PODWIRE_TEST_WINDOWS_DIR").is_none() {
+            variables.push(assignment("PODWIRE_TEST_WINDOWS_DIR", windows::build_for_tests()?));
+        }
+        variables.push(assignment("PODWIRE_TEST_WINE_PREFIX", setup::wine()?));
     }
     if tiers.contains(&Tier::StockKernel) {
         setup::stock_kernel()?;
@@ -123,7 +132,9 @@ fn prepare(tiers: &[Tier]) -> Result<Vec<OsString>> {
     let is_slow = tiers.contains(&Tier::StockKernel) || tiers.contains(&Tier::E2e);
     match env::var_os("PODWIRE_TEST_BIN_DIR") {
         Some(dir) => variables.push(assignment("PODWIRE_TEST_BIN_DIR", std::path::absolute(dir)?)),
-        None if is_slow => variables.push(assignment("PODWIRE_TEST_BIN_DIR", dist::build()?)),
+        None if is_slow => {
+            variables.push(assignment("PODWIRE_TEST_BIN_DIR", dist::build(crate::platform::Platform::Native)?))
+        }
         None => {}
     }
     Ok(variables)
@@ -149,7 +160,7 @@ fn run_tier(tier: Tier, binaries: &[Artifact], variables: &[OsString], rest: &[S
         match tier {
             Tier::Kernel => command.arg(&binary.executable).args(["--skip", STOCK_KERNEL_ONLY]),
             Tier::StockKernel => command.arg("PODWIRE_TEST_SLOW=1").arg(&binary.executable),
-            Tier::Unit | Tier::E2e => command.arg(&binary.executable),
+            Tier::Unit | Tier::E2e | Tier::Windows => command.arg(&binary.executable),
         };
         attempt(label(binary), &mut command);
     }

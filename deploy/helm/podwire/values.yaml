@@ -9,6 +9,8 @@ uninstall: false
 
 # The pods' range, or one of each family with a comma between. With allocateNodeCidrs the default is 10.244.0.0/16.
 clusterCidr: ""
+# The Services' range, for the controller and for Windows nodes.
+serviceClusterIpRange: ""
 # The API server's URL, for a cluster whose nodes cannot reach the Service `kubernetes`.
 apiServer: ""
 # Where the agent serves /metrics and its probes. The controller takes the next port. "0" turns all of it off.
@@ -31,4 +33,12 @@ controller:
   leaderElectResourceNamespace: ""
   # Other flags of `podwire controller`, such as [--node-cidr-mask-size=25] or
   # [--cloud-provider=gce, --cidr-allocator-type=IPAMFromCluster].
+  flags: []
+
+windows:
+  # Also serve Windows nodes. That needs apiServer, serviceClusterIpRange, and clusterCidr or allocateNodeCidrs.
+  enabled: false
+  # By default, the image that `cargo xtask dist --windows` builds.
+  image: ""
+  # Their own --cni-bin-dir, --cni-conf-dir, --hns-network and --interface. They share the other flags of `agent`.
   flags: []

@@ -6,6 +6,7 @@ use ipnet::IpNet;
 
 use super::{Family, Field, Rule, Statement, Test, Type, Verdict, wire};
 use crate::IpFamily;
+use crate::family::Numbered;
 use crate::family::octets;
 use crate::netlink::{Message, Payload};
 

@@ -21,6 +21,7 @@ pub use set::{Element, Mapped, Set, SetKind, Type, Value};
 pub use transaction::Transaction;
 
 use crate::IpFamily;
+use crate::family::Numbered;
 
 /// The packets that a table sees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::{Joined, Verdict, wire};
+use crate::family::Numbered;
 use crate::family::{address_from, octets};
 use crate::netlink::{Message, Payload};
 use crate::{IpFamily, Mac, Protocol};

@@ -10,6 +10,7 @@ use super::Rtnl;
 use super::link::LinkId;
 use crate::IpFamily;
 use crate::error::{Attempt, Result};
+use crate::family::Numbered;
 use crate::netlink::{Message, Payload, flag};
 
 const IFADDRMSG_BYTES: usize = 8;

@@ -13,6 +13,7 @@ use super::Rtnl;
 use super::route::RTMSG_BYTES;
 use crate::IpFamily;
 use crate::error::{Attempt, Result};
+use crate::family::Numbered;
 use crate::netlink::{Message, Payload, flag};
 
 /// The `proto` of our routes. No routing daemon has registered it.

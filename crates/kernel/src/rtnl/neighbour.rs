@@ -7,6 +7,7 @@ use libc::{NDA_DST, NDA_IFINDEX, NDA_LLADDR, NTF_SELF, NUD_PERMANENT, RTM_DELNEI
 use super::Rtnl;
 use super::link::LinkId;
 use crate::error::{Attempt, Result};
+use crate::family::Numbered;
 use crate::netlink::{Message, Payload, flag};
 use crate::{IpFamily, Mac};
 

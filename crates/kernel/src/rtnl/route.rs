@@ -14,6 +14,7 @@ use super::Rtnl;
 use super::link::LinkId;
 use crate::IpFamily;
 use crate::error::{Attempt, Result};
+use crate::family::Numbered;
 use crate::netlink::{Message, Payload, flag};
 
 pub(super) const RTMSG_BYTES: usize = 12;

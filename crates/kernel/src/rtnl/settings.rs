@@ -9,6 +9,7 @@ use super::Rtnl;
 use super::link::{LinkId, about_link};
 use crate::IpFamily;
 use crate::error::{Attempt, Result};
+use crate::family::Numbered;
 use crate::netlink::{Message, Payload};
 
 const INET: u16 = libc::AF_INET as u16;

@@ -10,7 +10,7 @@ use agent::{Network, Node, Prober, Settings};
 use allocator::{Blocks, Ledger};
 use cluster::Change;
 use ipnet::IpNet;
-use kernel::{AddressOptions, IpFamily, LinkChange, LinkKind, Mac, Namespace, NewLink, Route, Rtnl, VethPeer};
+use kernel::{AddressOptions, IpFamily, LinkChange, LinkKind, Namespace, NewLink, Route, Rtnl, VethPeer};
 use runtime::Runtime;
 
 use super::traffic::Connection;
@@ -165,10 +165,10 @@ impl Cluster {
 fn plug(hub: &Rtnl, name: &str, machine: &Namespace, segment: u8, number: u8) -> Result<()> {
     let (bridge, gateway) = (format!("segment{segment}"), address(segment, 1));
     let kind = LinkKind::Bridge { filters_vlans: false };
-    let settings = LinkChange { mac: Some(Mac::random()?), ..LinkChange::UP };
+    let settings = LinkChange { mac: Some(kernel::random_mac()?), ..LinkChange::UP };
     let bridge = hub.link(&bridge)?.map_or_else(|| hub.create_link(&NewLink { name: &bridge, kind, settings }), Ok)?.id;
     hub.add_address(&bridge, gateway, AddressOptions::default())?;
-    let peer = VethPeer { name: "eth0", mac: Mac::random()?, namespace: Some(machine) };
+    let peer = VethPeer { name: "eth0", mac: kernel::random_mac()?, namespace: Some(machine) };
     let settings = LinkChange { master: Some(bridge.index), ..LinkChange::UP };
     hub.create_link(&NewLink { name, kind: LinkKind::Veth(peer), settings })?;
 

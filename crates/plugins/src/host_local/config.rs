@@ -3,16 +3,14 @@
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use address::IpFamily;
 use cni::{Args, Code, Dns, Route, Version};
 use ipnet::IpNet;
-use kernel::IpFamily;
 use serde::Deserialize;
-use store::{Error, Result};
+use store::{Error, Leases, Result};
 
 use super::ranges::{RangeConfig, RangeSet};
-use crate::call::{Call, invalid};
-
-const DEFAULT_DATA_DIR: &str = "/var/lib/cni/networks";
+use crate::call::{Call, KNOWN_ARGS, invalid};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -68,7 +66,7 @@ pub struct Pool {
 impl Settings {
     /// There may be no pools: outside ADD, a runtime does not send the ranges that it supplies.
     pub fn parse(call: &Call<'_>, args: &Args) -> Result<Self> {
-        args.allow_only(crate::veth::KNOWN_ARGS)?;
+        args.allow_only(KNOWN_ARGS)?;
         let Keys { ipam, runtime_config, args: ArgsKeys { cni: overrides } } = call.config.decode()?;
         let IpamKeys { subnet, range_start, range_end, gateway, .. } = ipam;
         let old_form = subnet.map(|subnet| vec![RangeConfig { subnet, range_start, range_end, gateway }]);
@@ -97,7 +95,7 @@ impl Settings {
 /// The network's leases. This is all that DEL and GC need of the config.
 pub fn lease_folder(call: &Call<'_>) -> PathBuf {
     let data_dir = call.peek(&["ipam", "dataDir"]).and_then(|path| path.as_str());
-    let data_dir = data_dir.filter(|path| !path.is_empty() && !path.contains('\0')).unwrap_or(DEFAULT_DATA_DIR);
+    let data_dir = data_dir.filter(|path| !path.is_empty() && !path.contains('\0')).unwrap_or(Leases::DATA_DIR);
     let folder = Path::new(data_dir).join(call.network().as_str());
     // The path goes into the record, which is read from other working directories.
     std::path::absolute(&folder).unwrap_or(folder)

@@ -16,7 +16,6 @@ use crate::call::{Call, Verbs, expect};
 use crate::gc::Collector;
 pub use allocate::allocate;
 pub use config::{Settings, lease_folder};
-pub use ranges::first_host;
 
 pub struct HostLocal;
 

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use address::IpFamily;
 use ipnet::IpNet;
-use kernel::IpFamily;
 use serde::Deserialize;
 
 /// A range as a config has it.
@@ -127,8 +127,8 @@ fn span(range: &Range, first: IpAddr, last: IpAddr) -> impl Iterator<Item = (IpA
 }
 
 /// The address after a subnet's own, which is its gateway by convention.
-pub fn first_host(subnet: IpNet) -> IpAddr {
-    address(IpFamily::of(subnet.addr()), number(subnet.network()).wrapping_add(1))
+fn first_host(subnet: IpNet) -> IpAddr {
+    address::step(subnet.network(), 1)
 }
 
 fn number(address: IpAddr) -> u128 {

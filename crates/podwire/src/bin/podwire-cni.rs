@@ -1,17 +1,17 @@
 //! The lean program that runs for every pod: each of podwire's CNI plugins, chosen by the name it is started under.
 
-#![cfg_attr(not(test), no_main)]
+#![cfg_attr(all(unix, not(test)), no_main)]
 
 use std::process::ExitCode;
 
-#[cfg(not(test))]
+#[cfg(all(unix, not(test)))]
 kernel::lean_main!(main);
 
 fn main() -> ExitCode {
     let name = plugins::invoked_as();
     // Under its own name it is the all-in-one plugin, so that a config can name it without any link.
-    plugins::serve(if name == "podwire-cni" { "podwire" } else { &name }).unwrap_or_else(|| {
-        eprintln!("podwire-cni has no plugin named {name:?}; link to it as one of {}", plugins::NAMES.join(", "));
+    plugins::serve(if cfg!(unix) && name == "podwire-cni" { "podwire" } else { &name }).unwrap_or_else(|| {
+        eprintln!("podwire-cni has no plugin named {name:?}; link or copy it to one of {}", plugins::NAMES.join(", "));
         ExitCode::from(2)
     })
 }

@@ -1,15 +1,17 @@
 //! `podwire agent`.
 
-use agent::{Isolation, Settings};
+use agent::{Folders, Isolation, Settings};
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
+use cluster::Api;
 use ipnet::IpNet;
 use prometheus_client::registry::Registry;
 
 use super::cluster_flags::ClusterFlags;
-use super::daemon_flags::{DaemonFlags, stop_signal};
+use super::daemon_flags::DaemonFlags;
 use super::node_flags::{FolderFlags, NodeName};
+use super::system::stop_signal;
 use super::values;
 
 /// Give this node's pods their network, and keep it in repair
@@ -88,7 +90,11 @@ enum Backend {
 }
 
 impl Agent {
-    pub fn execute(self) -> Result<()> {
+    /// `start` makes this system's agent.
+    pub fn execute(
+        self,
+        start: impl FnOnce(Api, Settings, Folders, bool, &mut Registry) -> agent::Result<agent::Agent>,
+    ) -> Result<()> {
         let settings = Settings {
             node_name: self.node.or_hostname()?,
             backend: match self.backend {
@@ -110,7 +116,7 @@ impl Agent {
         self.daemon.start_logging();
         self.cluster.run(async |api| {
             let (stop, mut registry) = (stop_signal()?, Registry::default());
-            let agent = agent::Agent::new(api, settings, self.folders.get(), self.clear_leftovers, &mut registry)?;
+            let agent = start(api, settings, self.folders.get(), self.clear_leftovers, &mut registry)?;
             self.daemon.serve_status(registry, agent.readiness()).await?;
             Ok(agent.run(stop).await?)
         })

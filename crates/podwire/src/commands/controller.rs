@@ -10,8 +10,9 @@ use prometheus_client::registry::Registry;
 
 use super::cloud_flags::CloudFlags;
 use super::cluster_flags::ClusterFlags;
-use super::daemon_flags::{DaemonFlags, stop_signal};
+use super::daemon_flags::DaemonFlags;
 use super::range_flags::RangeFlags;
+use super::system::stop_signal;
 use super::{WrongUsage, values};
 
 /// Give each node a range of pod addresses, in place of kube-controller-manager

@@ -8,7 +8,6 @@ use clap::Args;
 use cluster::Readiness;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -57,18 +56,6 @@ impl DaemonFlags {
         cluster::serve_status(listener, registry, readiness);
         Ok(())
     }
-}
-
-/// Completes on SIGTERM or SIGINT. From this call on, neither ends the process.
-pub fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        tracing::info!("stopping");
-    })
 }
 
 fn bind_address(text: &str) -> Result<BindAddress, &'static str> {

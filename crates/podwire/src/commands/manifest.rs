@@ -13,6 +13,9 @@ use super::uninstall::Uninstall;
 use crate::output;
 
 const DEFAULT_CLUSTER_CIDR: &str = "10.244.0.0/16";
+const SERVICE_RANGE: &str = "--service-cluster-ip-range";
+/// The flags whose value for Linux would mean nothing on Windows.
+const PER_SYSTEM: [&str; 4] = ["--cni-bin-dir", "--cni-conf-dir", "--hns-network", "--interface"];
 
 /// Print the Kubernetes objects that install podwire
 ///
@@ -40,6 +43,18 @@ pub struct Manifest {
     #[arg(long)]
     uninstall: bool,
 
+    /// Also serve Windows nodes; this needs --api-server, --service-cluster-ip-range and the pods' range
+    #[arg(long)]
+    windows: bool,
+
+    /// The image for Windows nodes
+    #[arg(long, value_name = "NAME", default_value = manifest::WINDOWS_IMAGE, requires = "windows")]
+    windows_image: String,
+
+    /// Their own --cni-bin-dir, --cni-conf-dir, --hns-network or --interface, as in --windows-flag=--hns-network=cbr0
+    #[arg(long, value_name = "FLAG=VALUE", value_parser = windows_flag, requires = "windows", allow_hyphen_values = true)]
+    windows_flag: Vec<String>,
+
     #[command(flatten)]
     passed: PassedFlags,
 }
@@ -47,10 +62,12 @@ pub struct Manifest {
 impl Manifest {
     pub fn execute(self) -> Result<()> {
         let controller = self.controller()?;
+        let agent = self.agent(controller.as_ref().is_some_and(|controller| controller.has_cloud))?;
         let manifest = manifest::Manifest {
             image: self.image.clone(),
             status: StatusAddress::new(&self.passed.value("metrics_bind_address")).map_err(WrongUsage::from_error)?,
-            agent: self.agent(controller.as_ref().is_some_and(|controller| controller.has_cloud))?,
+            windows: self.windows.then(|| self.windows(&agent)).transpose()?,
+            agent,
             controller,
         };
         output::line(manifest.render().map_err(WrongUsage::from_error)?.trim_end())
@@ -71,10 +88,29 @@ impl Manifest {
         })
     }
 
+    fn windows(&self, linux: &manifest::Agent) -> Result<manifest::Windows, WrongUsage> {
+        let mut flags = linux.flags.clone();
+        flags.retain(|flag| !PER_SYSTEM.contains(&name(flag)));
+        let mut needed = vec![("--api-server", "they reach no Service before their agent has run")];
+        if !self.uninstall {
+            flags.extend(self.given_for::<Controller>().into_iter().filter(|flag| name(flag) == SERVICE_RANGE));
+            needed.extend(
+                [SERVICE_RANGE, "--cluster-cidr"].map(|flag| (flag, "each of their pods is told it at its start")),
+            );
+        }
+        if let Some((flag, reason)) = needed.iter().find(|(needed, _)| !flags.iter().any(|flag| name(flag) == *needed))
+        {
+            return Err(WrongUsage(format!("{flag}: Windows nodes need it, since {reason}")));
+        }
+        flags.extend(self.windows_flag.iter().filter(|flag| !self.uninstall || name(flag) != "--interface").cloned());
+        Ok(manifest::Windows { image: self.windows_image.clone(), flags })
+    }
+
     fn controller(&self) -> Result<Option<manifest::Controller>, WrongUsage> {
         if !self.allocate_node_cidrs {
             let shared = self.given_for::<Agent>();
-            let own = self.given_for::<Controller>().into_iter().find(|flag| !shared.contains(flag));
+            let is_used = |flag: &String| shared.contains(flag) || self.windows && name(flag) == SERVICE_RANGE;
+            let own = self.given_for::<Controller>().into_iter().find(|flag| !is_used(flag));
             let stray = own.as_deref().map(name).or(self.controller_replicas.map(|_| "--controller-replicas"));
             let Some(flag) = stray else { return Ok(None) };
             return Err(WrongUsage(format!(
@@ -111,4 +147,9 @@ impl Manifest {
 
 fn name(flag: &str) -> &str {
     flag.split_once('=').map_or(flag, |(name, _)| name)
+}
+
+fn windows_flag(text: &str) -> Result<String, String> {
+    let is_valid = text.split_once('=').is_some_and(|(name, value)| PER_SYSTEM.contains(&name) && !value.is_empty());
+    is_valid.then(|| text.to_owned()).ok_or_else(|| format!("write FLAG=VALUE for one of {}", PER_SYSTEM.join(", ")))
 }

@@ -3,22 +3,17 @@
 mod agent;
 mod cloud_flags;
 mod cluster_flags;
-mod cni;
 mod controller;
 mod daemon_flags;
 mod install_cni;
 mod manifest;
-mod network_flags;
 mod node_flags;
 mod passed_flags;
-mod pod;
-mod policy;
 mod range_flags;
 mod ranges;
-mod repair;
-mod run;
-mod status;
-mod trial;
+#[cfg_attr(unix, path = "linux/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod system;
 mod uninstall;
 mod values;
 
@@ -44,7 +39,7 @@ impl WrongUsage {
 
 /// The whole pod network of a Kubernetes cluster in two small programs.
 #[derive(Debug, Parser)]
-#[command(version, max_term_width = 120, after_help = "New here? `podwire try` shows it at work and changes nothing.")]
+#[command(version, max_term_width = 120, after_help = system::HINT)]
 pub struct Podwire {
     #[command(subcommand)]
     command: Command,
@@ -52,40 +47,28 @@ pub struct Podwire {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    Try(trial::Try),
-    Run(run::Run),
-    Pod(pod::Pod),
-    Cni(cni::Cni),
+    #[command(flatten)]
+    System(system::Command),
     InstallCni(install_cni::InstallCni),
     Manifest(manifest::Manifest),
     Controller(controller::Controller),
     Ranges(ranges::Ranges),
-    Agent(agent::Agent),
-    Policy(policy::Policy),
-    Status(status::Status),
-    Repair(repair::Repair),
-    Uninstall(uninstall::Uninstall),
 }
 
 impl Podwire {
     pub fn execute(self) -> ExitCode {
-        let outcome = match self.command {
-            Command::Try(command) => command.execute(),
-            Command::Run(command) => return command.execute(),
-            Command::Pod(command) => command.execute(),
-            Command::Cni(command) => command.execute(),
+        conclude(match self.command {
+            Command::System(command) => return command.execute(),
             Command::InstallCni(command) => command.execute(),
             Command::Manifest(command) => command.execute(),
             Command::Controller(command) => command.execute(),
             Command::Ranges(command) => command.execute(),
-            Command::Agent(command) => command.execute(),
-            Command::Policy(command) => return command.execute(),
-            Command::Status(command) => command.execute(),
-            Command::Repair(command) => command.execute(),
-            Command::Uninstall(command) => command.execute(),
-        };
-        let Err(error) = outcome else { return ExitCode::SUCCESS };
-        output::complain(&error);
-        if error.is::<WrongUsage>() { WRONG_USAGE.into() } else { ExitCode::FAILURE }
+        })
     }
+}
+
+fn conclude(outcome: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    output::complain(&error);
+    if error.is::<WrongUsage>() { WRONG_USAGE.into() } else { ExitCode::FAILURE }
 }

@@ -26,11 +26,11 @@ impl NodeName {
 #[derive(Debug, Args)]
 pub struct FolderFlags {
     /// The runtime's folder of plugins
-    #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
+    #[arg(long, value_name = "DIR", default_value = runtime::pod::Folders::DEFAULT_BIN)]
     cni_bin_dir: PathBuf,
 
     /// The runtime's folder of network configs
-    #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
+    #[arg(long, value_name = "DIR", default_value = runtime::pod::Folders::DEFAULT_CONF)]
     cni_conf_dir: PathBuf,
 }
 

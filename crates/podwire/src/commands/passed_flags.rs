@@ -74,6 +74,9 @@ impl Args for PassedFlags {
         let range = "The pods' range, or one of each family [default with --allocate-node-cidrs: 10.244.0.0/16]";
         command
             .mut_arg("metrics_bind_address", |flag| flag.default_value("127.0.0.1:9620").help(status).long_help(None))
+            // These are the folders of Linux nodes, wherever the manifest is printed.
+            .mut_arg("cni_bin_dir", |flag| flag.default_value("/opt/cni/bin"))
+            .mut_arg("cni_conf_dir", |flag| flag.default_value("/etc/cni/net.d"))
             .mut_arg("cluster_cidr", |flag| flag.help(range).long_help(None))
     }
 

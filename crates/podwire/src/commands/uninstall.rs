@@ -1,16 +1,15 @@
 //! `podwire uninstall`.
 
-use agent::Uninstalled;
+use agent::{Folders, Uninstalled};
 use anyhow::Result;
 use clap::Args;
 use cluster::{Connection, Readiness};
 use prometheus_client::registry::Registry;
-use runtime::pod::Kubenet;
-use store::Store;
 
 use super::cluster_flags::{ClusterFlags, block_on};
-use super::daemon_flags::{DaemonFlags, stop_signal};
+use super::daemon_flags::DaemonFlags;
 use super::node_flags::{FolderFlags, NodeName};
+use super::system::stop_signal;
 use crate::output::{self, Format};
 
 /// Remove all that podwire has made on this node, and nothing else
@@ -38,9 +37,9 @@ pub struct Uninstall {
 }
 
 impl Uninstall {
-    pub fn execute(self) -> Result<()> {
-        let mut done = agent::uninstall(Store::from_env(), &self.folders.get())?;
-        done.removed.extend(Kubenet::remove_if_idle()?.then(|| "kubenet's bridge and rules".into()));
+    /// `remove` clears this system's node.
+    pub fn execute(self, remove: impl FnOnce(&Folders) -> Result<Uninstalled>) -> Result<()> {
+        let mut done = remove(&self.folders.get())?;
         block_on(async {
             let stop = stop_signal()?;
             unpublish(&self.cluster.connection(), self.node.node_name, &mut done).await;

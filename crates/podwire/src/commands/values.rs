@@ -26,6 +26,9 @@ pub fn object_name(text: &str) -> Result<String, &'static str> {
 
 /// A name that the kernel accepts for a link.
 pub fn link_name(text: &str) -> Result<String, &'static str> {
+    if cfg!(windows) && !text.is_empty() {
+        return Ok(text.to_owned());
+    }
     let is_forbidden = |c: char| c.is_whitespace() || matches!(c, '/' | ':');
     let is_valid = (1..16).contains(&text.len()) && !matches!(text, "." | "..") && !text.contains(is_forbidden);
     is_valid.then(|| text.to_owned()).ok_or("write the name of a link, of at most 15 bytes, like eth0")

@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         the_committed_copy_is_current,
         the_pods_have_only_the_privileges_that_they_need,
         each_flag_goes_to_the_daemons_that_take_it,
+        windows_nodes_get_what_they_cannot_find_out,
         probes_follow_the_status_address,
         a_users_text_stays_data,
         uninstalling_changes_only_what_the_agents_pods_run,
@@ -49,6 +50,7 @@ fn objects(command: &mut Command) -> Value {
 }
 
 const AGENT: &str = "DaemonSet/podwire";
+const WINDOWS: &str = "DaemonSet/podwire-windows";
 const CONTROLLER: &str = "Deployment/podwire-controller";
 
 fn pod<'a>(objects: &'a Value, workload: &str) -> &'a Value {
@@ -109,6 +111,24 @@ fn each_flag_goes_to_the_daemons_that_take_it() {
 
     let all = objects(&mut manifest("--allocate-node-cidrs"));
     assert!([AGENT, CONTROLLER].iter().all(|one| arguments(&all, one).contains(" --cluster-cidr=10.244.0.0/16 ")));
+}
+
+fn windows_nodes_get_what_they_cannot_find_out() {
+    let mut flags = "--windows --interface eth1 --cni-bin-dir /srv --backend direct".to_owned();
+    for needed in
+        ["--api-server=https://192.0.2.1", "--service-cluster-ip-range=10.96.0.0/12", "--cluster-cidr=10.8.0.0/16"]
+    {
+        manifest(&flags).exits(2, &[needed.split('=').next().unwrap(), "Windows nodes need it"]);
+        flags = format!("{flags} {needed}");
+    }
+    let all = objects(&mut manifest(&flags));
+    assert_eq!(
+        arguments(&all, WINDOWS),
+        "agent --api-server=https://192.0.2.1 --backend=direct --cluster-cidr=10.8.0.0/16 \
+         --metrics-bind-address=127.0.0.1:9620 --service-cluster-ip-range=10.96.0.0/12"
+    );
+    assert!(!arguments(&all, AGENT).contains("--service"));
+    assert_eq!(pod(&all, WINDOWS)["securityContext"]["windowsOptions"]["hostProcess"], true);
 }
 
 fn probes_follow_the_status_address() {
@@ -181,15 +201,18 @@ fn the_chart_renders_the_same_objects() {
         --api-server https://192.0.2.1:6443 --metrics-bind-address [::]:7000 --log-format json --log-level debug \
         --cni-bin-dir /srv/$(bin) --cni-conf-dir /srv/conf --max-unavailable 3 --backend vxlan --clear-leftovers \
         --controller-replicas 3 --leader-elect-resource-name 1 --leader-elect-resource-namespace no \
-        --node-cidr-mask-size-ipv4 25";
+        --node-cidr-mask-size-ipv4 25 --interface eth1 --service-cluster-ip-range 10.96.0.0/12 --windows \
+        --windows-flag --hns-network=cbr0 --windows-flag --interface=Ethernet";
     let values = json!({
         "allocateNodeCidrs": true, "image": "example.com/p:1", "clusterCidr": "10.8.0.0/16,fd00::/56",
         "apiServer": "https://192.0.2.1:6443", "metricsBindAddress": "[::]:7000",
         "logFormat": "json", "logLevel": "debug",
         "agent": {
             "cniBinDir": "/srv/$(bin)", "cniConfDir": "/srv/conf", "maxUnavailable": 3,
-            "flags": ["--backend=vxlan", "--clear-leftovers"],
+            "flags": ["--backend=vxlan", "--clear-leftovers", "--interface=eth1"],
         },
+        "serviceClusterIpRange": "10.96.0.0/12",
+        "windows": {"enabled": true, "flags": ["--hns-network=cbr0", "--interface=Ethernet"]},
         "controller": {
             "replicas": 3, "leaderElectResourceName": "1", "leaderElectResourceNamespace": "no",
             "flags": ["--node-cidr-mask-size-ipv4=25"],
@@ -225,7 +248,7 @@ fn the_chart_renders_the_same_objects() {
     ] {
         let [printed, rendered] = [manifest(flags), helm(&values)].map(|mut command| {
             let mut all = objects(&mut command);
-            for workload in [AGENT, CONTROLLER] {
+            for workload in [AGENT, WINDOWS, CONTROLLER] {
                 if all.get(workload).is_some() {
                     all[workload]["spec"]["template"]["spec"]["containers"][0]["args"] =
                         arguments(&all, workload).into();
@@ -240,6 +263,7 @@ fn the_chart_renders_the_same_objects() {
 fn the_chart_refuses_values_that_cannot_work() {
     let alone = json!({"replicas": 2, "flags": ["--leader-elect=false"]});
     for (values, fault) in [
+        (json!({"windows": {"enabled": true}}), "apiServer"),
         (json!({"clusterCIDR": "10.8.0.0/16"}), "clusterCIDR"),
         (json!({"metricsBindAddress": "9620"}), "metricsBindAddress"),
         (json!({"uninstall": true, "metricsBindAddress": "0"}), "give an address"),

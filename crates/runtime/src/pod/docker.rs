@@ -45,6 +45,7 @@ struct State {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct HostConfig {
+    network_mode: String,
     /// By the container's port, such as `80/tcp`.
     port_bindings: BTreeMap<String, Vec<Binding>>,
 }
@@ -130,7 +131,9 @@ impl DockerHost {
 
 impl Host for DockerHost {
     fn netns(&self, id: &ContainerId) -> Result<String> {
-        match self.inspect(id)?.state.pid {
+        let Inspection { state, host_config, .. } = self.inspect(id)?;
+        match state.pid {
+            _ if cfg!(windows) => Ok(host_config.network_mode),
             0 => Err(Error::new(Code::INVALID_NETNS, format!("container {id} is not running, so it has no namespace"))),
             pid => Ok(format!("/proc/{pid}/ns/net")),
         }

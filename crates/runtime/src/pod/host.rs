@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 /// A runtime's knowledge of its sandboxes.
 pub trait Host: Send + Sync {
     /// The path of a sandbox's network namespace. It is an error if the sandbox is not running.
+    ///
+    /// On Windows it is the namespace's GUID, or with Docker the network mode of the sandbox or of any other container.
     fn netns(&self, id: &ContainerId) -> Result<String>;
 
     /// The node's ports that are to lead to it.

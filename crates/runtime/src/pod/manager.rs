@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Instant;
 
-use cni::{AddResult, Code, Result};
+use cni::{AddResult, Code, ContainerId, Result};
 
 use super::{Event, Host, Metrics, NetworkPlugin, Operation, Pod, PodStatus, lock};
 use crate::chain::followed_by;
@@ -48,6 +48,12 @@ impl Manager {
                 _ => followed_by(error, self.plugin.tear_down_pod(pod).err()),
             })
         })
+    }
+
+    /// Gives the pod's network to one of its containers, which has just started. A failure leaves the pod as it was.
+    pub fn set_up_container(&self, pod: &Pod, container: &ContainerId) -> Result<()> {
+        let _turn = self.take_turn(pod);
+        self.plugin.set_up_container(pod, container)
     }
 
     /// Undoes a set-up. It can be repeated, and works after the sandbox has died.

@@ -35,6 +35,11 @@ pub trait NetworkPlugin: Send + Sync {
     /// Gives a pod its network. The result is empty if the plugin has nothing to tell.
     fn set_up_pod(&self, pod: &Pod) -> Result<AddResult>;
 
+    /// Gives the pod's network to one of its containers, which has just started. Only Docker on Windows needs this.
+    fn set_up_container(&self, _: &Pod, _: &ContainerId) -> Result<()> {
+        Ok(())
+    }
+
     /// Undoes a set-up, or part of one. It must succeed if there is nothing to undo.
     fn tear_down_pod(&self, pod: &Pod) -> Result<()>;
 
@@ -64,6 +69,8 @@ pub struct Setup {
     pub non_masquerade_cidrs: Vec<IpNet>,
     /// The pods' MTU; `None` to choose one.
     pub mtu: Option<u32>,
+    /// On Windows, the Docker network that each container joins by itself, on a host where they share no sandbox.
+    pub container_network: Option<String>,
     /// How long one operation may take.
     pub timeout: Duration,
     /// Takes a line for the log, about something that stops nothing.
@@ -71,13 +78,14 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// The kubelet's defaults. Warnings go to standard error.
+    /// The kubelet's defaults, with `container_network` from the variable `CONTAINER_NETWORK`. Warnings go to standard error.
     pub fn new(host: Arc<dyn Host>) -> Self {
         Self {
             host,
             hairpin_mode: HairpinMode::default(),
             non_masquerade_cidrs: vec![IpNet::new_assert([10, 0, 0, 0].into(), 8)],
             mtu: None,
+            container_network: std::env::var("CONTAINER_NETWORK").ok().filter(|name| !name.is_empty()),
             timeout: Runtime::DEFAULT_TIMEOUT,
             warn: |warning| _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{warning}\n")),
         }
@@ -138,13 +146,23 @@ pub struct Pod {
     pub annotations: BTreeMap<String, String>,
     /// Its resolver's settings, for plugins that take them.
     pub dns: Dns,
+    /// Its containers other than the sandbox, in order. They matter only with [`Setup::container_network`].
+    pub containers: Vec<ContainerId>,
 }
 
 impl Pod {
     /// A pod with no annotations.
     pub fn new(namespace: impl Into<String>, name: impl Into<String>, id: ContainerId) -> Self {
         let (namespace, name) = (namespace.into(), name.into());
-        Self { namespace, name, id, uid: None, annotations: BTreeMap::new(), dns: Dns::default() }
+        Self {
+            namespace,
+            name,
+            id,
+            uid: None,
+            annotations: BTreeMap::new(),
+            dns: Dns::default(),
+            containers: Vec::new(),
+        }
     }
 
     /// Its interface, with the `CNI_ARGS` that plugins expect of Kubernetes.

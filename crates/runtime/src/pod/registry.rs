@@ -26,15 +26,21 @@ pub struct Folders {
 
 impl Default for Folders {
     fn default() -> Self {
-        let (bin_dirs, cache_dir) = (vec!["/opt/cni/bin".into()], "/var/lib/cni/cache".into());
+        let (bin_dirs, cache_dir) = (vec![Self::DEFAULT_BIN.into()], crate::runtime::USUAL_CACHES[1].into());
         Self { plugin_dir: None, conf_dir: None, bin_dirs, cache_dir, is_strict: false }
     }
 }
 
 impl Folders {
+    /// Where containerd looks for plugins on this system.
+    pub const DEFAULT_BIN: &str = if cfg!(windows) { r"C:\Program Files\containerd\cni\bin" } else { "/opt/cni/bin" };
+    /// Where it looks for configs.
+    pub const DEFAULT_CONF: &str =
+        if cfg!(windows) { r"C:\Program Files\containerd\cni\conf" } else { "/etc/cni/net.d" };
+
     /// The folder of configs that these come to.
     pub fn conf(&self) -> &Path {
-        self.conf_dir.as_deref().or(self.plugin_dir.as_deref()).unwrap_or("/etc/cni/net.d".as_ref())
+        self.conf_dir.as_deref().or(self.plugin_dir.as_deref()).unwrap_or(Self::DEFAULT_CONF.as_ref())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Adding to a plugin.
 
-use cni::{AddResult, Result};
+use cni::{AddResult, ContainerId, Result};
 
 use super::{Event, NetworkPlugin, Pod, PodStatus, Setup};
 
@@ -84,6 +84,10 @@ impl<P: NetworkPlugin, W: Wrapper> NetworkPlugin for Wrapped<P, W> {
     fn set_up_pod(&self, pod: &Pod) -> Result<AddResult> {
         let mut result = self.plugin.set_up_pod(pod)?;
         self.wrapper.after_set_up(pod, &mut result).map(|()| result)
+    }
+
+    fn set_up_container(&self, pod: &Pod, container: &ContainerId) -> Result<()> {
+        self.plugin.set_up_container(pod, container)
     }
 
     fn tear_down_pod(&self, pod: &Pod) -> Result<()> {

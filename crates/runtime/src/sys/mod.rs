@@ -3,13 +3,21 @@
 use std::process::ExitStatus;
 
 #[cfg_attr(all(target_os = "linux", feature = "host"), path = "linux/mod.rs")]
-#[cfg_attr(not(all(target_os = "linux", feature = "host")), path = "unsupported.rs")]
+#[cfg_attr(all(windows, feature = "host"), path = "windows/mod.rs")]
+#[cfg_attr(not(all(any(target_os = "linux", windows), feature = "host")), path = "unsupported.rs")]
 mod host;
+#[cfg(not(all(target_os = "linux", feature = "host")))]
+mod linux_only;
 
 pub use host::*;
+#[cfg(not(all(target_os = "linux", feature = "host")))]
+pub use linux_only::*;
 
 /// The most that a program may print as its answer.
 pub const MAX_OUTPUT_BYTES: usize = 16 << 20;
+
+#[cfg(all(any(target_os = "linux", windows), feature = "host"))]
+const KEPT_LOG_BYTES: usize = 64 << 10;
 
 /// What became of a program.
 #[derive(Debug)]
@@ -21,7 +29,10 @@ pub struct Ended {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(all(target_os = "linux", feature = "host")), expect(dead_code, reason = "no program is ever started"))]
+#[cfg_attr(
+    not(all(any(target_os = "linux", windows), feature = "host")),
+    expect(dead_code, reason = "no program is ever started")
+)]
 pub enum Ending {
     Exited(ExitStatus),
     /// It was killed, with its process group, as were those of the next kind.

@@ -1,20 +1,15 @@
 //! A system that we have no implementation for. Nothing here invents an answer.
 
-use std::fs::{DirBuilder, File, OpenOptions};
+use std::fs::{DirBuilder, File};
 use std::io;
-use std::net::IpAddr;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use cni::{AttachmentId, Code, Error, Result};
-use ipnet::IpNet;
+use cni::{AttachmentId, Result};
 
 use super::Ended;
-
-fn unsupported<T>(what: &str) -> Result<T> {
-    Err(Error::new(Code::UNSUPPORTED_SYSTEM, format!("{what} is unsupported on this system, or in this build")))
-}
+use super::linux_only::unsupported;
 
 pub fn prepare(_: &mut Command) -> Result<()> {
     unsupported("running a plugin")
@@ -32,15 +27,15 @@ pub fn is_executable(_: &Path) -> Result<bool> {
     unsupported("running a plugin")
 }
 
-pub fn private_file() -> Result<OpenOptions> {
-    unsupported("the cache of attachments")
-}
-
 pub fn private_folder() -> Result<DirBuilder> {
     unsupported("the cache of attachments")
 }
 
-pub fn is_at(_: &File, _: &Path) -> io::Result<bool> {
+pub fn try_take(_: &Path) -> io::Result<Option<File>> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn folder_lock(_: &Path) -> io::Result<File> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
@@ -52,34 +47,6 @@ pub fn host_has_veth(_: &str) -> Result<bool> {
     unsupported("looking at the host's links")
 }
 
-pub fn pod_addresses(_: &str, _: &str) -> Result<Vec<IpAddr>> {
-    unsupported("looking into a network namespace")
-}
-
-pub fn raise_loopback(_: &str) -> Result<()> {
-    unsupported("bringing a loopback interface up")
-}
-
-pub fn uplink_mtus(_: &str) -> Result<Vec<u32>> {
-    unsupported("looking at the host's links")
-}
-
-pub fn filter_bridged_traffic() -> Result<()> {
-    unsupported("filtering bridged traffic")
-}
-
-pub fn ensure_kubenet_rules(_: &[IpNet], _: &[IpNet], _: bool) -> Result<()> {
-    unsupported("kubenet")
-}
-
-pub fn make_promiscuous(_: &str) -> Result<()> {
-    unsupported("kubenet")
-}
-
-pub fn remove_idle_kubenet(_: &str) -> Result<bool> {
-    unsupported("kubenet")
-}
-
 pub fn connect_locally(_: &Path, _: Duration) -> io::Result<File> {
     Err(io::ErrorKind::Unsupported.into())
 }
@@ -88,6 +55,7 @@ pub fn connect_locally(_: &Path, _: Duration) -> io::Result<File> {
 mod tests {
     use std::sync::Arc;
 
+    use cni::Code;
     use serde_json::json;
 
     use super::*;

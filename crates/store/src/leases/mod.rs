@@ -2,22 +2,21 @@
 //!
 //! Old and new programs share the folder during an upgrade, so it holds nothing that the reference would not write.
 
-mod index;
-
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use cni::{AttachmentId, NetworkName};
 
-use crate::error::if_exists;
+use crate::system::{Index, to_file_name};
 use crate::{Error, Record, Result, Store, lock, records};
-use index::Index;
+use files::if_exists;
 
 /// A lease is written here and then renamed, so that it appears whole or not at all.
 const DRAFT: &str = ".podwire-draft";
+/// The reference's stand-in for the colons of an IPv6 address, on a system whose file names cannot have them.
+const COLON: &str = "_";
 /// No lease that anyone wrote comes near this size.
 const LEASE_BYTES: u64 = 4096;
 
@@ -66,12 +65,15 @@ pub struct Leases {
 }
 
 impl Leases {
+    /// The folder that has one for each network's leases, unless a config names another.
+    pub const DATA_DIR: &str = if cfg!(windows) { r"\var\lib\cni\networks" } else { "/var/lib/cni/networks" };
+
     /// Locks the leases of `network` in `folder`, making the folder if need be.
     pub fn open(store: &Store, network: &NetworkName, folder: &Path) -> Result<Self> {
         if let Some(leases) = Self::open_existing(store, network, folder)? {
             return Ok(leases);
         }
-        fs::DirBuilder::new().recursive(true).mode(0o755).create(folder).map_err(Error::file("create", folder))?;
+        files::make_folder(folder, 0o755).map_err(Error::file("create", folder))?;
         let leases = Self::open_existing(store, network, folder)?;
         leases.ok_or_else(|| Error::file("open", folder)(io::ErrorKind::NotFound.into()))
     }
@@ -79,7 +81,7 @@ impl Leases {
     /// Locks the leases of `network` in `folder`, if there is such a folder.
     pub fn open_existing(store: &Store, network: &NetworkName, folder: &Path) -> Result<Option<Self>> {
         let (path, boot_id) = (folder.join("lock"), store.boot_id()?);
-        let opened = OpenOptions::new().write(true).create(true).truncate(false).mode(0o640).open(&path);
+        let opened = files::options(0o640).write(true).create(true).truncate(false).open(&path);
         let Some(lock) = if_exists(opened).map_err(Error::file("open", &path))? else { return Ok(None) };
         lock::lock(&lock, &path)?;
         let index = Index::load(&store.lease_index(network), folder, boot_id);
@@ -99,7 +101,7 @@ impl Leases {
     pub fn rescan(&mut self) -> Result<Vec<(IpAddr, Holder)>> {
         let mut leases = Vec::new();
         for name in records::list(&self.folder)? {
-            let address = name.parse::<IpAddr>().ok().filter(|address| address.to_string() == name);
+            let address = name.replace(COLON, ":").parse().ok().filter(|address| file_name(*address) == name);
             match address.map(|address| (address, self.holder(address))) {
                 Some((address, Ok(Some(holder)))) => leases.push((address, holder)),
                 // What cannot be read may be live, and must not stop the other addresses from being served.
@@ -128,7 +130,7 @@ impl Leases {
 
     /// Who holds an address.
     pub fn holder(&self, address: IpAddr) -> Result<Option<Holder>> {
-        let path = self.folder.join(address.to_string());
+        let path = self.folder.join(file_name(address));
         Ok(read_small(&path).map_err(Error::file("read lease", &path))?.and_then(|text| Holder::parse(&text)))
     }
 
@@ -145,9 +147,9 @@ impl Leases {
 
     /// Leases an address that is not taken.
     pub fn create(&mut self, address: IpAddr, id: &AttachmentId) -> Result<()> {
-        let (draft, path) = (self.folder.join(DRAFT), self.folder.join(address.to_string()));
+        let (draft, path) = (self.folder.join(DRAFT), self.folder.join(file_name(address)));
         let write = || {
-            let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+            let mut file = files::options(0o600).write(true).create_new(true).open(&draft)?;
             file.write_all(format!("{}\r\n{}", id.container_id, id.ifname).as_bytes())?;
             // Unlike a rename, a link never replaces a lease, whatever the index believes.
             fs::hard_link(&draft, &path)
@@ -163,7 +165,7 @@ impl Leases {
 
     /// Frees an address.
     pub fn remove(&mut self, address: IpAddr) -> Result<()> {
-        self.remove_file(&address.to_string())?;
+        self.remove_file(&file_name(address))?;
         self.index.remove(address);
         Ok(())
     }
@@ -189,7 +191,7 @@ impl Leases {
         let (path, text) = (self.cursor_path(range_set), address.to_string());
         let write = || {
             // On ext4, a file that was truncated to nothing is flushed to disk when it is closed.
-            let mut file = OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&path)?;
+            let mut file = files::options(0o600).write(true).create(true).truncate(false).open(&path)?;
             file.write_all(text.as_bytes())?;
             if file.metadata()?.len() > text.len() as u64 { file.set_len(text.len() as u64) } else { Ok(()) }
         };
@@ -211,6 +213,10 @@ impl Leases {
         let path = self.folder.join(name);
         if_exists(fs::remove_file(&path)).map(drop).map_err(Error::file("remove", &path))
     }
+}
+
+fn file_name(address: IpAddr) -> String {
+    to_file_name(&address.to_string(), COLON).into_owned()
 }
 
 fn read_small(path: &Path) -> io::Result<Option<String>> {

@@ -50,7 +50,7 @@ enum Benchmark {
 pub fn run(args: &Args) -> Result<()> {
     setup::require_root()?;
     setup::programs()?;
-    let dist = dist::build()?;
+    let dist = dist::build(crate::platform::Platform::Native)?;
     let results = shell::repository("target/bench");
     fs::create_dir_all(&results)?;
 

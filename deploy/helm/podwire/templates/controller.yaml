@@ -4,6 +4,7 @@
 {{- if .Values.allocateNodeCidrs }}
 {{- $status := include "podwire.controllerStatus" . }}
 {{- $named := dict "metrics-bind-address" $status "cluster-cidr" (include "podwire.clusterCidr" .) }}
+{{- $_ := set $named "service-cluster-ip-range" .Values.serviceClusterIpRange }}
 {{- $_ := set $named "leader-elect-resource-name" $lease }}
 {{- $_ := set $named "leader-elect-resource-namespace" $leaseNamespace }}
 {{- $args := dict "values" .Values "named" $named "command" (list "controller") "flags" $controller.flags }}

@@ -4,7 +4,7 @@ mod kubenet;
 mod links;
 mod process;
 
-use std::fs::{DirBuilder, File, OpenOptions};
+use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
@@ -20,23 +20,32 @@ fn refused(cause: kernel::Error) -> Error {
     Error::new(Code::KERNEL, cause.to_string())
 }
 
-/// Configs can hold credentials.
-pub fn private_file() -> Result<OpenOptions> {
-    Ok(OpenOptions::new().mode(0o600).clone())
-}
-
 pub fn private_folder() -> Result<DirBuilder> {
     let mut builder = DirBuilder::new();
     builder.mode(0o700);
     Ok(builder)
 }
 
-/// Whether an open file still has this name.
-pub fn is_at(file: &File, path: &Path) -> io::Result<bool> {
-    match path.metadata() {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
-        named => Ok(named?.ino() == file.metadata()?.ino()),
+/// Opens or makes a file, and has it to itself until it is closed. `None` if someone else has it.
+pub fn try_take(path: &Path) -> io::Result<Option<File>> {
+    loop {
+        // Configs can hold credentials.
+        let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            locked => locked?,
+        }
+        // Whoever had it may have moved or removed it.
+        match path.metadata() {
+            Ok(named) if named.ino() == file.metadata()?.ino() => return Ok(Some(file)),
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(cause),
+            _ => {}
+        }
     }
+}
+
+pub fn folder_lock(folder: &Path) -> io::Result<File> {
+    File::open(folder)
 }
 
 pub fn connect_locally(path: &Path, patience: Duration) -> io::Result<UnixStream> {

@@ -14,9 +14,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 
-use crate::sys::{Ended, Ending, MAX_OUTPUT_BYTES};
+use crate::sys::{Ended, Ending, KEPT_LOG_BYTES, MAX_OUTPUT_BYTES};
 
-const KEPT_LOG_BYTES: usize = 64 << 10;
 /// The most that a pipe holds, unless it is enlarged by root.
 const PIPE_BYTES: u64 = 1 << 20;
 

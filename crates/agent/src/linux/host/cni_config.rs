@@ -1,0 +1,94 @@
+//! The plugin and its config, which together make a node Ready.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use address::step;
+use ipnet::IpNet;
+use policy::Isolation;
+use serde_json::{Value, json};
+
+use crate::{Error, Folders, Result};
+
+/// The name of the pods' network.
+pub const NETWORK: &str = "podwire";
+const PLUGIN: &str = "podwire";
+/// containerd calls it for every pod, whatever the config says.
+const LOOPBACK: &str = "loopback";
+
+/// The config of a node with these ranges, which gives out none of the `held` addresses.
+pub fn cni_config(ranges: &[IpNet], mtu: u32, held: &BTreeSet<IpAddr>, isolation: Isolation) -> Result<Value> {
+    let sets: Vec<_> = ranges.iter().map(|range| range_set(*range, held)).collect::<Result<_>>()?;
+    Ok(json!({
+        // Older containerd rejects 1.1.0 here, and does not read the list.
+        "cniVersion": "1.0.0",
+        "cniVersions": ["1.0.0", "1.1.0"],
+        "name": NETWORK,
+        "plugins": [{
+            "type": PLUGIN,
+            "mtu": mtu,
+            "isDefaultGateway": true,
+            "admission": isolation != Isolation::Flat,
+            "capabilities": {"portMappings": true, "bandwidth": true},
+            "ipam": {"type": PLUGIN, "ranges": sets},
+        }],
+    }))
+}
+
+/// The stretches of a range between its held addresses.
+fn range_set(range: IpNet, held: &BTreeSet<IpAddr>) -> Result<Value> {
+    let (first, last) = pod_addresses(range);
+    let held: Vec<_> = held.range(first..=last).copied().collect();
+    if held.is_empty() {
+        return Ok(json!([{"subnet": range}]));
+    }
+    let starts = [first].into_iter().chain(held.iter().map(|address| step(*address, 1)));
+    let ends = held.iter().map(|address| step(*address, -1)).chain([last]);
+    let stretches = starts.zip(ends).filter(|(start, end)| first <= *start && start <= end);
+    let set: Vec<_> =
+        stretches.map(|(start, end)| json!({"subnet": range, "rangeStart": start, "rangeEnd": end})).collect();
+    if set.is_empty() {
+        let problem = format!("leases of another network hold every address of {range}");
+        return Err(Error::unfit("RangeHeld", format!("{problem}; drain the node, and then use --clear-leftovers")));
+    }
+    Ok(set.into())
+}
+
+/// The first and last address that a pod can get. Before them come the tunnel's and the gateway.
+pub fn pod_addresses(range: IpNet) -> (IpAddr, IpAddr) {
+    (step(range.network(), 2), step(range.broadcast(), if range.addr().is_ipv4() { -1 } else { 0 }))
+}
+
+pub fn gateway(range: IpNet) -> IpAddr {
+    step(range.network(), 1)
+}
+
+/// Whether the runtime would find the programs that it needs. It does not say which version they are.
+pub fn has_plugins(folders: &Folders) -> bool {
+    [PLUGIN, LOOPBACK].iter().all(|name| folders.bin.join(name).exists())
+}
+
+/// Installs or upgrades our plugin. Another party's `loopback` stays.
+pub fn install_plugins(folders: &Folders) -> Result<()> {
+    let names: &[_] = if folders.bin.join(LOOPBACK).exists() { &[PLUGIN] } else { &[PLUGIN, LOOPBACK] };
+    crate::runtime_files::install(folders, names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stretches(range: &str, held: &[&str]) -> Result<Vec<String>> {
+        let set = range_set(range.parse().unwrap(), &held.iter().map(|address| address.parse().unwrap()).collect())?;
+        let show = |it: &Value| format!("{}-{}", it["rangeStart"].as_str().unwrap(), it["rangeEnd"].as_str().unwrap());
+        Ok(set.as_array().unwrap().iter().map(show).collect())
+    }
+
+    #[test]
+    fn held_addresses_are_cut_out() {
+        let held = ["10.0.0.1", "10.0.0.2", "10.0.0.7", "10.0.0.8", "10.0.0.254", "10.0.1.9", "fd00::9"];
+        assert_eq!(stretches("10.0.0.0/24", &held).unwrap(), ["10.0.0.3-10.0.0.6", "10.0.0.9-10.0.0.253"]);
+        assert_eq!(stretches("fd00::/120", &["fd00::ff"]).unwrap(), ["fd00::2-fd00::fe"]);
+        assert!(stretches("10.0.0.0/30", &held).is_err());
+    }
+}

@@ -1,0 +1,56 @@
+//! File operations that several crates need to get right, on every system.
+
+#![forbid(unsafe_code)]
+
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod system;
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+pub use system::*;
+
+/// Turns "no such file" into `None`. A file where a folder should be hides what is below it just as well.
+pub fn if_exists<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// The names in a folder, sorted; none if it is missing.
+pub fn list(folder: &Path) -> io::Result<Vec<String>> {
+    let files = if_exists(fs::read_dir(folder))?.into_iter().flatten().collect::<io::Result<Vec<_>>>()?;
+    let mut names: Vec<_> = files.iter().filter_map(|file| file.file_name().into_string().ok()).collect();
+    names.sort_unstable();
+    Ok(names)
+}
+
+/// Replaces a file so that a reader, or the next boot, finds the old one or the new one, whole. It keeps its
+/// permissions, and its folders are made if need be.
+pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    // No reader of a folder of configs knows this extension.
+    let draft = path.with_extension("podwire-draft");
+    let write = || {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let mut file = File::create(&draft)?;
+        if let Some(old) = if_exists(path.metadata())? {
+            copy_access(&old, &file)?;
+        }
+        file.write_all(content).and_then(|()| file.sync_all())?;
+        fs::rename(&draft, path)
+    };
+    write().inspect_err(|_| _ = fs::remove_file(&draft))
+}
+
+/// Removes a file, and returns whether it was there.
+pub fn remove(path: &Path) -> io::Result<bool> {
+    Ok(if_exists(fs::remove_file(path))?.is_some())
+}
+
+/// Whether the file is the program that this process runs.
+pub fn is_this_program(path: &Path) -> bool {
+    this_program().is_ok_and(|running| is_same_program(&running, path))
+}

@@ -1,0 +1,147 @@
+//! The keys that `bridge`, `ptp` and `podwire` share.
+
+use cni::{Args, Code, Dns, Version};
+use kernel::Mac;
+use serde::Deserialize;
+use store::{Error, HostPorts, Result};
+
+use super::Flavor;
+use crate::call::KNOWN_ARGS;
+use crate::call::{Call, invalid, unsupported};
+use crate::system::bandwidth::Rates;
+use crate::system::bridge::Bridge;
+use crate::system::portmap::{self, Backend};
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Keys {
+    mtu: u32,
+    ip_masq: bool,
+    /// Checked, and then of no consequence: either name gets the same translation, made with nftables.
+    #[serde(rename = "ipMasqBackend")]
+    _backend: Option<Backend>,
+    admission: bool,
+    dns: Dns,
+    args: ArgsKeys,
+    runtime_config: MacKey,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ArgsKeys {
+    cni: MacKey,
+}
+
+#[derive(Default, Deserialize)]
+struct MacKey {
+    mac: Option<Mac>,
+}
+
+/// Keys of `bridge` that make sense without one, and that `podwire` therefore honours for routed pods too.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct BridgeBornKeys {
+    is_default_gateway: bool,
+    enabledad: bool,
+}
+
+/// What the host end of the veth is connected to.
+pub enum Topology {
+    Bridge(Bridge),
+    /// Nothing: the node routes to it.
+    Routed,
+}
+
+/// A checked config.
+pub struct Settings {
+    pub topology: Topology,
+    pub mtu: Option<u32>,
+    pub mac: Option<Mac>,
+    pub masquerade: bool,
+    pub adds_default_routes: bool,
+    pub detects_duplicates: bool,
+    pub dns: Dns,
+    pub raises_loopback: bool,
+    pub needs_admission: bool,
+    pub ports: Option<HostPorts>,
+    pub rates: Option<Rates>,
+}
+
+impl Settings {
+    pub fn parse(flavor: Flavor, call: &Call<'_>, args: &Args) -> Result<Self> {
+        let keys: Keys = call.config.decode()?;
+        let borrowed: BridgeBornKeys = if flavor == Flavor::Ptp { Default::default() } else { call.config.decode()? };
+        let is_all_in_one = flavor == Flavor::AllInOne;
+        let topology = if flavor.is_bridged(call) { Topology::Bridge(Bridge::parse(call)?) } else { Topology::Routed };
+        match topology {
+            Topology::Bridge(_) => args.allow_only(KNOWN_ARGS)?,
+            Topology::Routed if is_all_in_one => Bridge::refuse_keys(call)?,
+            Topology::Routed => {}
+        }
+        check_ipam(call, &topology)?;
+        if keys.admission && matches!(topology, Topology::Bridge(_)) {
+            return Err(unsupported("admission: policy cannot be enforced on a bridge; remove one of the two"));
+        }
+        if !matches!(keys.mtu, 0 | 68..=65535) {
+            return Err(invalid(format!("mtu: {} is out of range; use 68 to 65535, or 0 for the default", keys.mtu)));
+        }
+        Ok(Self {
+            topology,
+            mtu: Some(keys.mtu).filter(|mtu| *mtu != 0),
+            mac: choose_mac(&keys, args)?,
+            masquerade: keys.ip_masq,
+            adds_default_routes: borrowed.is_default_gateway,
+            detects_duplicates: borrowed.enabledad,
+            dns: keys.dns,
+            raises_loopback: is_all_in_one,
+            needs_admission: keys.admission,
+            ports: if is_all_in_one { portmap::parse(call)? } else { None },
+            rates: if is_all_in_one { Rates::parse(call)? } else { None },
+        })
+    }
+
+    pub fn checks_mac(&self) -> bool {
+        matches!(&self.topology, Topology::Bridge(bridge) if bridge.checks_mac)
+    }
+
+    /// Whether the pod's end is to be brought up.
+    pub fn raises_interface(&self) -> bool {
+        !matches!(&self.topology, Topology::Bridge(bridge) if bridge.leaves_pod_down)
+    }
+}
+
+impl Flavor {
+    pub fn is_bridged(self, call: &Call<'_>) -> bool {
+        self == Self::Bridge || self == Self::AllInOne && call.peek(&["bridge"]).is_some()
+    }
+}
+
+fn check_ipam(call: &Call<'_>, topology: &Topology) -> Result<()> {
+    let has_ipam = call.peek(&["ipam", "type"]).is_some_and(|name| name != "");
+    match topology {
+        Topology::Bridge(bridge) if has_ipam && bridge.leaves_pod_down => {
+            Err(invalid("disableContainerInterface cannot be used together with ipam; remove one of them"))
+        }
+        _ if has_ipam => Ok(()),
+        Topology::Routed => {
+            Err(invalid("ipam.type is missing, and a routed pod needs an address; set it to host-local"))
+        }
+        Topology::Bridge(_) if call.config.version < Version::V0_3_0 => {
+            let message =
+                format!("cniVersion {} cannot express a pod with no address; use 0.3.0 or later", call.config.version);
+            Err(Error::new(Code::INCOMPATIBLE_VERSION, message))
+        }
+        Topology::Bridge(_) => Ok(()),
+    }
+}
+
+fn choose_mac(keys: &Keys, args: &Args) -> Result<Option<Mac>> {
+    let parse = |text: &str| {
+        text.parse()
+            .map_err(|cause| Error::new(Code::INVALID_ENVIRONMENT, format!("CNI_ARGS MAC {text:.40?}: {cause}")))
+    };
+    match keys.runtime_config.mac.or(keys.args.cni.mac).or(args.get("MAC").map(parse).transpose()?) {
+        Some(mac) if !mac.is_assignable() => Err(invalid(format!("mac {mac} is multicast or zero; use a unicast one"))),
+        mac => Ok(mac),
+    }
+}

@@ -1,0 +1,69 @@
+//! The commands of Linux.
+
+mod cni;
+mod network_flags;
+mod pod;
+mod policy;
+mod repair;
+mod run;
+mod status;
+mod trial;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Subcommand;
+use runtime::pod::Kubenet;
+use store::Store;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::agent::Agent;
+use super::conclude;
+use super::uninstall::Uninstall;
+
+pub const HINT: &str = "New here? `podwire try` shows it at work and changes nothing.";
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    Try(trial::Try),
+    Run(run::Run),
+    Pod(pod::Pod),
+    Cni(cni::Cni),
+    Agent(Agent),
+    Policy(policy::Policy),
+    Status(status::Status),
+    Repair(repair::Repair),
+    Uninstall(Uninstall),
+}
+
+impl Command {
+    pub fn execute(self) -> ExitCode {
+        conclude(match self {
+            Self::Try(command) => command.execute(),
+            Self::Run(command) => return command.execute(),
+            Self::Pod(command) => command.execute(),
+            Self::Cni(command) => command.execute(),
+            Self::Agent(command) => command.execute(agent::Agent::new),
+            Self::Policy(command) => return command.execute(),
+            Self::Status(command) => command.execute(),
+            Self::Repair(command) => command.execute(),
+            Self::Uninstall(command) => command.execute(|folders| {
+                let mut done = agent::uninstall(Store::from_env(), folders)?;
+                done.removed.extend(Kubenet::remove_if_idle()?.then(|| "kubenet's bridge and rules".into()));
+                Ok(done)
+            }),
+        })
+    }
+}
+
+/// Completes on SIGTERM or SIGINT. From this call on, neither ends the process.
+pub fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping");
+    })
+}

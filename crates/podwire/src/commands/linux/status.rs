@@ -1,0 +1,89 @@
+//! `podwire status`.
+
+use agent::status::{self, NodeLine, NodeStatus, Peer, Pod};
+use anyhow::{Context, Result};
+use clap::Args;
+use serde_json::json;
+use store::{PortMapping, Store};
+
+use crate::commands::cluster_flags::ClusterFlags;
+use crate::output::{self, Format, list};
+
+/// Show this node's range, its pods and host ports, and the paths to other nodes
+///
+/// It changes nothing. On a node it needs no API server.
+#[derive(Debug, Args)]
+pub struct Status {
+    /// Show one line for each node of the cluster instead; this works from anywhere with a kubeconfig
+    #[arg(long)]
+    cluster: bool,
+
+    /// The form of the report
+    #[arg(long, short, value_name = "FORMAT", value_enum, default_value_t)]
+    output: Format,
+
+    #[command(flatten)]
+    connection: ClusterFlags,
+}
+
+impl Status {
+    pub fn execute(self) -> Result<()> {
+        if !self.cluster {
+            let status = status::of_node(&Store::from_env())?;
+            return match self.output {
+                Format::Json => output::line(serde_json::to_string_pretty(&status)?),
+                Format::Text => print_node(&status),
+            };
+        }
+        let nodes = self.connection.run(async |api| status::of_cluster(&api).await.context("cannot read the Nodes"))?;
+        match self.output {
+            Format::Json => output::line(format_args!("{:#}", json!({"nodes": nodes}))),
+            Format::Text => print_nodes(&nodes),
+        }
+    }
+}
+
+fn print_node(NodeStatus { agent_running, node, pods, peers, problems }: &NodeStatus) -> Result<()> {
+    match node {
+        Some(node) => print_nodes(std::slice::from_ref(node))?,
+        None => output::line("No agent has run on this host.")?,
+    }
+    if node.is_some() && !agent_running {
+        output::line("The agent is not running. This is what it last knew.")?;
+    }
+    output::line("")?;
+    output::table(["POD", "ADDRESSES", "NETWORK", "LINK", "HOST PORTS"], pods.iter().map(pod_row))?;
+    if !peers.is_empty() {
+        output::line("")?;
+        output::table(["PEER", "RANGE", "PATH", "VIA", "PROBLEM"], peers.iter().map(peer_row))?;
+    }
+    if !problems.is_empty() {
+        output::line("\nProblems:")?;
+    }
+    problems.iter().try_for_each(|problem| output::line(format_args!("  {problem}")))
+}
+
+fn print_nodes(nodes: &[NodeLine]) -> Result<()> {
+    let row = |NodeLine { name, ranges, addresses, backend, interface, mtu, direct, problem }: &NodeLine| {
+        let interface = list(interface.as_ref().map(|name| name.escape_debug()));
+        [name.clone(), list(ranges), list(addresses), interface, list(backend), list(mtu), list(direct), list(problem)]
+    };
+    output::table(["NODE", "RANGES", "ADDRESSES", "LINK", "BACKEND", "MTU", "DIRECT", "PROBLEM"], nodes.iter().map(row))
+}
+
+fn pod_row(Pod { pod, container_id, network, addresses, link, host_ports }: &Pod) -> [String; 5] {
+    let name = match pod {
+        Some(pod) => format!("{}/{}", pod.namespace.escape_debug(), pod.name.escape_debug()),
+        None => format!("{container_id:.12}"),
+    };
+    let port = |mapping: &PortMapping| {
+        let host =
+            mapping.one_address().map(|address| std::net::SocketAddr::new(address, mapping.host_port).to_string());
+        format!("{}:{}/{}", host.unwrap_or(mapping.host_port.to_string()), mapping.container_port, mapping.protocol)
+    };
+    [name, list(addresses), network.clone(), list(link), list(host_ports.iter().map(port))]
+}
+
+fn peer_row(Peer { name, range, path, via, problem }: &Peer) -> [String; 5] {
+    [name.clone(), list(range), path.to_string(), list(via), list(problem)]
+}

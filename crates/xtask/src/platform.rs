@@ -1,0 +1,60 @@
+//! The systems that we build for, and what a build for another one needs.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, bail};
+
+use crate::{setup, shell};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Platform {
+    /// This machine's.
+    Native,
+    Windows,
+}
+
+impl Platform {
+    pub fn os(self) -> &'static str {
+        if self == Self::Windows { "windows" } else { "linux" }
+    }
+
+    /// As images name it.
+    pub fn architecture(self) -> Result<&'static str> {
+        Ok(match (self, env::consts::ARCH) {
+            (Self::Windows, _) | (_, "x86_64") => "amd64",
+            (_, "aarch64") => "arm64",
+            (_, "riscv64") => "riscv64",
+            (_, other) => bail!("the image has no name for the architecture {other}; add one in {}", file!()),
+        })
+    }
+
+    pub fn file_name(self, program: &str) -> String {
+        if self == Self::Windows { format!("{program}.exe") } else { program.to_owned() }
+    }
+
+    /// Where its release goes.
+    pub fn dist_dir(self) -> PathBuf {
+        shell::repository(if self == Self::Windows { "target/dist/windows" } else { "target/dist" })
+    }
+
+    /// Installs what a build needs, and has a Cargo command make one with these flags for rustc.
+    pub fn aim(self, cargo: &mut Command, flags: &str) -> Result<()> {
+        let (target, sysroot) = match self {
+            // Without an explicit target, the flags would also apply to procedural macros, which cannot be static.
+            Self::Native => (shell::read(Command::new("rustc").args(["--print", "host-tuple"]))?, String::new()),
+            Self::Windows => {
+                setup::packages(&[("gcc-mingw-w64-x86-64-win32", &["x86_64-w64-mingw32-gcc"])])?;
+                Self::cross("x86_64-pc-windows-gnu")?
+            }
+        };
+        let flags = [&env::var("RUSTFLAGS").unwrap_or_default(), &sysroot, flags].join(" ");
+        cargo.args(["--target", &target]).env("RUSTFLAGS", flags);
+        Ok(())
+    }
+
+    fn cross(target: &str) -> Result<(String, String)> {
+        Ok((target.to_owned(), shell::read(Command::new(shell::repository("tools/cross-sysroot")).arg(target))?))
+    }
+}
