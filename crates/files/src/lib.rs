@@ -31,8 +31,8 @@ pub fn list(folder: &Path) -> io::Result<Vec<String>> {
 /// Replaces a file so that a reader, or the next boot, finds the old one or the new one, whole. It keeps its
 /// permissions, and its folders are made if need be.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    // No reader of a folder of configs knows this extension.
-    let draft = path.with_extension("podwire-draft");
+    // Runtimes pass over a file for its extension, and the kubelet for a leading dot.
+    let draft = path.with_file_name(format!(".{}.podwire-draft", path.file_name().unwrap_or_default().display()));
     let write = || {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let mut file = File::create(&draft)?;

@@ -10,10 +10,13 @@
 #![allow(unsafe_code, reason = "the system calls that no library wraps safely live in this crate")]
 
 mod conntrack;
+mod echo;
 #[doc(hidden)]
 pub mod entry;
 mod error;
 mod family;
+pub mod features;
+pub mod firewall;
 mod forwarding;
 mod monitor;
 mod mount;
@@ -29,6 +32,7 @@ mod wire;
 pub mod xtables;
 
 pub use conntrack::Flow;
+pub use echo::Echo;
 pub use error::{Error, Result};
 pub use family::{IpFamily, Mac, Protocol, random_mac};
 pub use monitor::{Fate, Monitor, Notice};

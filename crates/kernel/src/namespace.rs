@@ -16,7 +16,7 @@ const SIOCGSKNS: libc::Ioctl = 0x894c;
 pub struct Namespace(OwnedFd);
 
 /// Tells live namespaces apart. The kernel gives a dead namespace's number to the next one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct NamespaceId(u64);
 

@@ -28,6 +28,30 @@ impl Sysctl {
         Self(format!("{}/conf/{link}/{setting}", family.pick("ipv4", "ipv6")))
     }
 
+    /// The number of tracked flows, and the most that there may be.
+    pub fn tracked_flows() -> [Self; 2] {
+        ["count", "max"].map(|name| Self(format!("netfilter/nf_conntrack_{name}")))
+    }
+
+    /// Reads the setting. `None` if the kernel lacks it.
+    pub fn get(&self) -> Option<i64> {
+        std::fs::read_to_string(self.to_string()).ok()?.trim().parse().ok()
+    }
+
+    /// Its name as `sysctl` takes it.
+    pub fn name(&self) -> String {
+        let swap = |c| {
+            if c == '/' {
+                '.'
+            } else if c == '.' {
+                '/'
+            } else {
+                c
+            }
+        };
+        format!("net.{}", String::from_iter(self.0.chars().map(swap)))
+    }
+
     /// Writes the setting.
     pub fn set(&self, value: i64) -> Result<()> {
         self.write(value).doing(|| format!("set {self} to {value}"))

@@ -109,8 +109,8 @@ impl Probe {
     }
 }
 
-/// UDP's checksum of an even number of bytes.
-fn checksum(bytes: &[u8]) -> u16 {
+/// The Internet's checksum of an even number of bytes.
+pub(crate) fn checksum(bytes: &[u8]) -> u16 {
     let sum: u32 = bytes.as_chunks().0.iter().map(|word| u32::from(u16::from_be_bytes(*word))).sum();
     0xffff - (sum % 0xffff) as u16
 }

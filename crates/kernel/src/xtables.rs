@@ -8,6 +8,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use crate::IpFamily;
 use crate::error::{Attempt, Result, last_errno};
 use crate::netlink::Payload;
+use crate::nft::HookPoint;
 
 const SO_GET_INFO: libc::c_int = 64;
 const SO_GET_ENTRIES: libc::c_int = 65;
@@ -17,11 +18,13 @@ const NAME_BYTES: usize = 32;
 const INFO_BYTES: usize = 84;
 /// The size of `struct ipt_get_entries` without its entries.
 const ENTRIES_HEADER_BYTES: usize = (NAME_BYTES + 4).next_multiple_of(align_of::<u64>());
-/// Where `struct ipt_getinfo` has the offset of the entry that holds FORWARD's policy.
-const FORWARD_UNDERFLOW: usize = 64;
+/// Where `struct ipt_getinfo` has the table's hooks, and for each the offset of its first entry and of its policy.
+const VALID_HOOKS: usize = 32;
+const HOOK_ENTRIES: usize = 36;
+const UNDERFLOWS: usize = 56;
 /// The size of a target's header, after which a standard one has its verdict.
-const TARGET_HEADER_BYTES: usize = 32;
-const VERDICT_DROP: i32 = -libc::NF_DROP - 1;
+pub(crate) const TARGET_HEADER_BYTES: usize = 32;
+pub(crate) const VERDICT_DROP: i32 = -libc::NF_DROP - 1;
 
 /// A legacy table as it was when read.
 ///
@@ -49,11 +52,21 @@ impl LegacyTable {
         self.entries.windows(text.len().max(1)).any(|window| window == text.as_bytes())
     }
 
+    /// Its entries, one after another.
+    pub(crate) fn entries(&self) -> Payload<'_> {
+        Payload(&self.entries).after(ENTRIES_HEADER_BYTES)
+    }
+
+    /// The offsets of a hook's first entry and of its policy, if the table has that hook.
+    pub(crate) fn hook(&self, hook: usize) -> Option<[usize; 2]> {
+        let word = |offset| Payload(&self.info).u32_at(offset).map(|word| word as usize);
+        (word(VALID_HOOKS)? & 1 << hook != 0).then_some([word(HOOK_ENTRIES + 4 * hook)?, word(UNDERFLOWS + 4 * hook)?])
+    }
+
     /// Whether the policy of its FORWARD chain is DROP.
     pub fn drops_forwarded(&self) -> bool {
         let verdict = || {
-            let offset = Payload(&self.info).u32_at(FORWARD_UNDERFLOW)? as usize;
-            let entry = Payload(&self.entries).after(ENTRIES_HEADER_BYTES + offset);
+            let entry = self.entries().after(self.hook(HookPoint::Forward as usize)?[1]);
             let target = entry.u16_at(self.family.pick(88, 140))?;
             entry.u32_at(usize::from(target) + TARGET_HEADER_BYTES).map(u32::cast_signed)
         };

@@ -107,8 +107,8 @@ pub(crate) fn is_list(file: &Path) -> bool {
     file.extension() == Some("conflist".as_ref())
 }
 
-/// PowerShell saves UTF-16 unless told otherwise.
-pub(crate) fn read_as_utf8(path: &Path) -> Result<Vec<u8>> {
+/// Reads a file of settings as UTF-8. It may be UTF-16, which PowerShell saves unless told otherwise.
+pub fn read_as_utf8(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
     if read.map_err(|cause| unreadable(&cause))? as u64 == MAX_FILE_BYTES {

@@ -39,6 +39,6 @@ pub mod validate;
 pub use attachment::Attachment;
 pub use cni;
 pub use container::Container;
-pub use files::Folder;
+pub use files::{Folder, read_as_utf8};
 pub use network::{Network, PluginConfig};
 pub use runtime::Runtime;

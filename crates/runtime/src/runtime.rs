@@ -14,7 +14,8 @@ use crate::{Attachment, Container, Network, sys};
 /// A plugin that has nothing to do but print its versions needs no longer.
 const VERSION_PATIENCE: Duration = Duration::from_secs(5);
 /// Where runtimes keep their caches: containerd, CRI-O and cnitool, and then the kubelet and cri-dockerd.
-pub const USUAL_CACHES: [&str; 2] = if cfg!(windows) { [r"\var\lib\cni", r"\var\lib\cni\cache"] } else { ["/var/lib/cni", "/var/lib/cni/cache"] };
+pub const USUAL_CACHES: [&str; 2] =
+    if cfg!(windows) { [r"\var\lib\cni", r"\var\lib\cni\cache"] } else { ["/var/lib/cni", "/var/lib/cni/cache"] };
 
 /// Calls plugins, and remembers what it has attached.
 ///

@@ -44,6 +44,9 @@ pub struct Record {
     /// Whether traffic that leaves the container's subnet is masqueraded.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub masquerade: bool,
+    /// Further destinations to which it is not.
+    #[serde(default, rename = "nonMasqueradeCIDRs", skip_serializing_if = "Vec::is_empty")]
+    pub non_masquerade: Vec<IpNet>,
     /// The only source MAC that the bridge accepts from the container, if it checks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checked_mac: Option<Mac>,
@@ -71,6 +74,7 @@ impl Record {
             host_link: None,
             endpoint: None,
             masquerade: false,
+            non_masquerade: Vec::new(),
             checked_mac: None,
             ports: Vec::new(),
             limits: None,

@@ -219,6 +219,16 @@ impl Host<'_> {
         outcome
     }
 
+    /// A script for this host that kills the daemon that `$1` names, if there is one, and starts it again.
+    pub fn restart_script(&self) -> String {
+        let (state, name) = (self.cluster.state.display(), &self.name);
+        format!(
+            r#"args={state}/hosts/{name}/$1.args; [ -e $args ] || exit 0
+            pkill -KILL -x $1; while pgrep -x $1 >/dev/null; do sleep 0.1; done
+            xargs -d '\n' -a $args setsid -f $1 >>{state}/log/{name}-$1.log 2>&1"#
+        )
+    }
+
     /// The host's network, without its files.
     pub fn netns(&self) -> Netns {
         Netns::at(self.init().join("ns/net"))

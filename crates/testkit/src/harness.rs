@@ -34,6 +34,9 @@ use libtest_mimic::{Arguments, Failed, Trial};
 /// Tells a child process which test to run.
 const CHILD: &str = "PODWIRE_TEST_CHILD";
 
+/// Drivers of links that some kernels lack, each of which has a plugin of its name.
+pub const OPTIONAL_DRIVERS: [&str; 4] = ["dummy", "ipvlan", "vlan", "macvlan"];
+
 /// Lists functions as tests, each named by its module and its own name, and optionally followed by calls of
 /// [`Test`](crate::harness::Test)'s methods.
 #[macro_export]
@@ -65,6 +68,10 @@ pub enum Need {
     Reference,
     /// A kernel whose bridges can filter VLANs.
     VlanFiltering,
+    /// A kernel with this driver of links.
+    Driver(&'static str),
+    /// A kernel without one of [`OPTIONAL_DRIVERS`].
+    LackingDriver,
     /// A kernel with SCTP sockets.
     Sctp,
     /// What a [`Cluster`](crate::cluster::Cluster) with nodes needs.
@@ -95,6 +102,10 @@ impl Need {
                 succeeds_in_isolation("ip link add probe type bridge vlan_filtering 1"),
                 "a kernel with bridge VLAN filtering".to_owned(),
             ),
+            Self::Driver(name) => (has_driver(name), format!("a kernel with {name} links")),
+            Self::LackingDriver => {
+                (lacking_driver().is_some(), format!("a kernel without one of {OPTIONAL_DRIVERS:?}"))
+            }
             Self::Sctp => (
                 socket(AddressFamily::INET, SocketType::STREAM, Some(ipproto::SCTP)).is_ok(),
                 "a kernel with SCTP".to_owned(),
@@ -185,6 +196,16 @@ fn isolated(program: impl AsRef<Path>) -> Command {
 
 fn succeeds_in_isolation(line: &str) -> bool {
     isolated("env").args(line.split(' ')).output().is_ok_and(|output| output.status.success())
+}
+
+fn has_driver(name: &str) -> bool {
+    let attempt = isolated("ip").args(["link", "add", "probe", "type", name]).output();
+    attempt.is_ok_and(|output| !String::from_utf8_lossy(&output.stderr).contains("Unknown device type"))
+}
+
+/// The first of [`OPTIONAL_DRIVERS`] that this kernel lacks.
+pub fn lacking_driver() -> Option<&'static str> {
+    OPTIONAL_DRIVERS.into_iter().find(|name| !has_driver(name))
 }
 
 fn is_set(variable: &str) -> bool {

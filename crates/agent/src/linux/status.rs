@@ -82,6 +82,10 @@ pub struct Peer {
     pub path: &'static str,
     /// The node's address on that path.
     pub via: Option<IpAddr>,
+    /// Its pods' MTU, once its agent has published that.
+    pub mtu: Option<u32>,
+    /// Whether it runs Windows.
+    pub windows: bool,
     /// Why there is no path.
     pub problem: Option<String>,
 }
@@ -147,9 +151,18 @@ fn pod(record: Record) -> Pod {
 
 fn peer_rows(peers: &Peers, ours: &Advert, node: &Node) -> Vec<Peer> {
     let name = || node.name.clone();
+    let (mtu, windows) = (node.published().map(|it| it.mtu), node.published().is_some_and(|it| it.windows));
     if let Some(fault) = peers.fault(node) {
         let range = node.ranges.first().copied();
-        return vec![Peer { name: name(), range, path: "skipped", via: None, problem: Some(fault.to_string()) }];
+        return vec![Peer {
+            name: name(),
+            range,
+            path: "skipped",
+            via: None,
+            mtu,
+            windows,
+            problem: Some(fault.to_string()),
+        }];
     }
     let row = |(range, path): (IpNet, Path)| {
         let (via, problem) = match path {
@@ -157,7 +170,7 @@ fn peer_rows(peers: &Peers, ours: &Advert, node: &Node) -> Vec<Peer> {
             Path::External => (None, None),
             Path::Unreachable(cause) => (None, Some(cause.to_owned())),
         };
-        Peer { name: name(), range: Some(range), path: path.name(), via, problem }
+        Peer { name: name(), range: Some(range), path: path.name(), via, mtu, windows, problem }
     };
     paths_to(ours, node).into_iter().map(row).collect()
 }

@@ -265,7 +265,7 @@ impl Verdict {
         });
     }
 
-    pub(super) fn parse(data: Payload<'_>) -> Option<Self> {
+    pub(crate) fn parse(data: Payload<'_>) -> Option<Self> {
         let verdict = data.get(wire::DATA_VERDICT)?;
         let chain = verdict.get(wire::VERDICT_CHAIN).map(Payload::text);
         match verdict.get(wire::VERDICT_CODE)?.be32()?.cast_signed() {

@@ -10,7 +10,7 @@ mod rule;
 mod set;
 mod subnets;
 mod transaction;
-mod wire;
+pub(crate) mod wire;
 
 use std::fmt;
 

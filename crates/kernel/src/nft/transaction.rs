@@ -100,13 +100,23 @@ impl<'a> Transaction<'a> {
 impl Netfilter {
     /// Applies a transaction. On an error nothing has changed.
     pub fn commit(&self, transaction: &Transaction<'_>) -> Result<()> {
+        self.send(transaction, true)
+    }
+
+    /// Fails as [`Netfilter::commit`] would, and changes nothing.
+    pub fn rehearse(&self, transaction: &Transaction<'_>) -> Result<()> {
+        self.send(transaction, false)
+    }
+
+    /// The kernel undoes a batch that has no end.
+    fn send(&self, transaction: &Transaction<'_>, is_final: bool) -> Result<()> {
         let marker = |kind| Message::new(kind, 0, &[0, 0, 0, wire::SUBSYSTEM]);
         let mut changes: Vec<_> = transaction.changes.iter().map(|(table, change)| change.encode(*table)).collect();
         let Some(last) = changes.last_mut() else { return Ok(()) };
         last.add_flags(flag::ACK);
         let mut batch = vec![marker(wire::BATCH_BEGIN)];
         batch.extend(changes);
-        batch.push(marker(wire::BATCH_END));
+        batch.extend(is_final.then(|| marker(wire::BATCH_END)));
         self.0.execute_batch(&mut batch).or_else(|failure| {
             let culprit = failure.position.and_then(|position| transaction.changes.get(position.checked_sub(1)?));
             Err(failure.refusal).doing(|| match culprit {

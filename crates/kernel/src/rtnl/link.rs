@@ -334,7 +334,7 @@ impl Rtnl {
         self.existing_link(link.name)
     }
 
-    /// Whether the kernel has, or can load, the driver `veth`, `vxlan` or `ifb`. Nothing is created.
+    /// Whether the kernel has, or can load, a driver of Ethernet links. Nothing is created.
     pub fn has_driver(&self, kind: &str) -> Result<bool> {
         // Each of them refuses this address, and so shows that it exists.
         let mut request = LinkChange::default().request(flag::CREATE | flag::EXCLUSIVE, 0);

@@ -3,12 +3,15 @@
 #![cfg(test)]
 
 mod cni;
+mod doctor;
 mod install;
 mod manifest;
 mod pod;
 mod policy;
 mod run;
 mod sandbox;
+mod setup;
+mod setup_archive;
 mod signals;
 mod support;
 mod swap;
@@ -30,6 +33,9 @@ fn main() -> std::process::ExitCode {
         signals::tests,
         sandbox::tests,
         trial::tests,
+        setup::tests,
+        setup_archive::tests,
+        doctor::tests,
     ];
     harness::run(&[Need::Root], groups.map(|tests| tests()))
 }

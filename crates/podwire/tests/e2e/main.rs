@@ -6,6 +6,7 @@ mod agent;
 mod cloud;
 mod controller;
 mod install;
+mod node;
 mod plugins;
 mod traces;
 mod web;
@@ -17,6 +18,6 @@ use testkit::harness::{self, Need};
 fn main() -> ExitCode {
     harness::run(
         &[Need::Root],
-        [agent::tests(), cloud::tests(), controller::tests(), install::tests(), plugins::tests()],
+        [agent::tests(), cloud::tests(), controller::tests(), install::tests(), node::tests(), plugins::tests()],
     )
 }

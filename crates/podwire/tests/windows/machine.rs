@@ -132,8 +132,10 @@ impl Machine {
     }
 
     fn in_prefix(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
+        // Wine needs fixed addresses, and cannot start a process whose heap happens to be placed on one.
+        let mut command = Command::new("setarch");
         command
+            .args(["--addr-no-randomize", program])
             .env("WINEPREFIX", self.prefix.path())
             .env("WINEDEBUG", "-all,err+module")
             .env("TMPDIR", self.prefix.path());

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 pub const LIST: &str = "cniVersion cniVersions name plugins disableCheck disableGC loadOnlyInlinedPlugins";
 const EVERY_PLUGIN: &str = "cniVersion cniVersions name type capabilities ipam dns args runtimeConfig";
-const VETH: &str = "mtu ipMasq ipMasqBackend admission";
+const VETH: &str = "mtu ipMasq ipMasqBackend nonMasqueradeCIDRs admission";
 const BRIDGE: &str = "bridge isGateway isDefaultGateway forceAddress hairpinMode promiscMode vlan vlanTrunk \
     preserveDefaultVlan macspoofchk enabledad disableContainerInterface portIsolation";
 const PORTMAP: &str = "snat masqAll markMasqBit externalSetMarkChain conditionsV4 conditionsV6 backend";

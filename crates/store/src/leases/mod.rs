@@ -48,8 +48,8 @@ impl Holder {
         })
     }
 
-    /// `None` for a file that a crash or a full disk left empty or zeroed.
-    fn parse(text: &str) -> Option<Self> {
+    /// Reads a lease. `None` for a file that a crash or a full disk left empty or zeroed.
+    pub fn parse(text: &str) -> Option<Self> {
         let mut words = text.split(|c: char| c.is_whitespace() || c == '\0').filter(|word| !word.is_empty());
         Some(Self { container_id: words.next()?.to_owned(), ifname: words.next().map(String::from) })
     }

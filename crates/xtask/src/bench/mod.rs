@@ -5,6 +5,7 @@ mod cni_calls;
 mod network_policy;
 mod node_agent;
 mod node_ranges;
+mod node_tools;
 mod pod_setup;
 mod table;
 
@@ -44,6 +45,8 @@ enum Benchmark {
     NetworkPolicy,
     /// The controller with a double of GCE
     CloudRanges,
+    /// The monitor and doctor
+    NodeTools,
 }
 
 /// Prints Markdown on standard output, and progress on standard error.
@@ -62,6 +65,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::NodeAgent => node_agent::run(&dist, &results, args.quick)?,
             Benchmark::CniCalls => cni_calls::run(&dist, &results, args.quick)?,
             Benchmark::NetworkPolicy => network_policy::run(&dist, &results, args.quick)?,
+            Benchmark::NodeTools => node_tools::run(&dist, &results, args.quick)?,
             Benchmark::CloudRanges => cloud_ranges::run(&dist, &results, args.quick)?,
         };
         println!("\n{table}");

@@ -25,6 +25,7 @@ pub fn add(call: &Call<'_>, attachment: &Attachment, settings: &Settings) -> Res
     let mac = settings.mac.map_or_else(kernel::random_mac, Ok)?;
     record.host_link = Some(record.key().host_link());
     record.masquerade = settings.masquerade;
+    record.non_masquerade.clone_from(&settings.non_masquerade);
     record.checked_mac = settings.checks_mac().then_some(mac);
     let mut job = Job { call, attachment, settings, ipam, pod, mac, entry, record };
     job.run().inspect_err(|_| job.undo().unwrap_or_else(store::warn))

@@ -34,6 +34,7 @@ pub fn check(call: &Call<'_>, attachment: &Attachment, settings: &Settings) -> R
     expected.addresses = result.ips.iter().map(|ip| ip.address).collect();
     expected.host_link = Some(veth.host.id.name.clone());
     expected.masquerade = settings.masquerade;
+    expected.non_masquerade.clone_from(&settings.non_masquerade);
     if settings.checks_mac() {
         // The check holds the MAC that ADD gave, even if `tuning` has changed it since.
         let recorded = call.node.store.peek(&expected.key())?.and_then(|record| record.checked_mac);

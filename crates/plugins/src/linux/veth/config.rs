@@ -1,13 +1,13 @@
 //! The keys that `bridge`, `ptp` and `podwire` share.
 
 use cni::{Args, Code, Dns, Version};
+use ipnet::IpNet;
 use kernel::Mac;
 use serde::Deserialize;
 use store::{Error, HostPorts, Result};
 
 use super::Flavor;
-use crate::call::KNOWN_ARGS;
-use crate::call::{Call, invalid, unsupported};
+use crate::call::{Call, KNOWN_ARGS, invalid, unsupported};
 use crate::system::bandwidth::Rates;
 use crate::system::bridge::Bridge;
 use crate::system::portmap::{self, Backend};
@@ -17,6 +17,8 @@ use crate::system::portmap::{self, Backend};
 struct Keys {
     mtu: u32,
     ip_masq: bool,
+    #[serde(rename = "nonMasqueradeCIDRs")]
+    non_masquerade: Vec<IpNet>,
     /// Checked, and then of no consequence: either name gets the same translation, made with nftables.
     #[serde(rename = "ipMasqBackend")]
     _backend: Option<Backend>,
@@ -58,6 +60,7 @@ pub struct Settings {
     pub mtu: Option<u32>,
     pub mac: Option<Mac>,
     pub masquerade: bool,
+    pub non_masquerade: Vec<IpNet>,
     pub adds_default_routes: bool,
     pub detects_duplicates: bool,
     pub dns: Dns,
@@ -90,6 +93,7 @@ impl Settings {
             mtu: Some(keys.mtu).filter(|mtu| *mtu != 0),
             mac: choose_mac(&keys, args)?,
             masquerade: keys.ip_masq,
+            non_masquerade: keys.non_masquerade,
             adds_default_routes: borrowed.is_default_gateway,
             detects_duplicates: borrowed.enabledad,
             dns: keys.dns,

@@ -1,11 +1,14 @@
 //! The commands of Linux.
 
 mod cni;
+mod doctor;
+mod monitor;
 mod network_flags;
 mod pod;
 mod policy;
 mod repair;
 mod run;
+mod setup;
 mod status;
 mod trial;
 
@@ -32,8 +35,18 @@ pub enum Command {
     Agent(Agent),
     Policy(policy::Policy),
     Status(status::Status),
+    Doctor(doctor::Doctor),
     Repair(repair::Repair),
     Uninstall(Uninstall),
+    /// Set this node's programs up, or keep them healthy
+    #[command(subcommand)]
+    Node(Node),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Node {
+    Setup(setup::Setup),
+    Monitor(Box<monitor::Monitor>),
 }
 
 impl Command {
@@ -46,6 +59,9 @@ impl Command {
             Self::Agent(command) => command.execute(agent::Agent::new),
             Self::Policy(command) => return command.execute(),
             Self::Status(command) => command.execute(),
+            Self::Doctor(command) => return command.execute(),
+            Self::Node(Node::Setup(command)) => command.execute(),
+            Self::Node(Node::Monitor(command)) => command.execute(),
             Self::Repair(command) => command.execute(),
             Self::Uninstall(command) => command.execute(|folders| {
                 let mut done = agent::uninstall(Store::from_env(), folders)?;

@@ -84,6 +84,6 @@ fn pod_row(Pod { pod, container_id, network, addresses, link, host_ports }: &Pod
     [name, list(addresses), network.clone(), list(link), list(host_ports.iter().map(port))]
 }
 
-fn peer_row(Peer { name, range, path, via, problem }: &Peer) -> [String; 5] {
+fn peer_row(Peer { name, range, path, via, problem, .. }: &Peer) -> [String; 5] {
     [name.clone(), list(range), path.to_string(), list(via), list(problem)]
 }

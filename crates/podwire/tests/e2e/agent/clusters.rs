@@ -8,7 +8,7 @@ use testkit::harness::{Test, eventually};
 use testkit::{items, text};
 
 use super::site::{Site, manifest, published};
-use super::{repairs, traffic};
+use super::{doctor, repairs, traffic};
 
 pub fn tests() -> Vec<Test> {
     testkit::tests![
@@ -124,6 +124,7 @@ fn routed_segments_get_the_tunnel_and_every_break_is_mended() {
         site.cluster.kubectl("--namespace kube-system rollout restart daemonset/podwire");
         site.await_rollout();
     });
+    doctor::check_each_fault_between_nodes_is_named(&site);
     repairs::check_a_vanished_pod_is_reclaimed(&site);
     repairs::check_a_new_node_address_is_followed(&site);
     // Last, because a flush also takes kube-proxy's rules, and with them the node's way to the API server.

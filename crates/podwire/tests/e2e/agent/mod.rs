@@ -3,6 +3,7 @@
 mod admission;
 mod alone;
 mod clusters;
+mod doctor;
 mod migration;
 mod policies;
 mod repairs;

@@ -1,12 +1,13 @@
-//! Masquerade: a pod's address selects the chain of its subnet, which spares that subnet and multicast.
+//! Masquerade: a pod's address selects the chain of its subnet, which spares that subnet, multicast and any exceptions.
 
 use ipnet::IpNet;
 use kernel::IpFamily;
-use kernel::nft::Statement::{Masquerade, Unless, VerdictByMap};
+use kernel::nft::Statement::{self, If, Masquerade, Unless, VerdictByMap};
 use kernel::nft::{Chain, ChainKind, Field, HookPoint, Mapped, Rule, Set, SetKind, Test, Type, Value, Verdict};
+use sha2::{Digest, Sha512};
 
 use super::{INET, Part, SOURCE_NAT, element, hooked};
-use crate::{Key, Record};
+use crate::{Key, Record, hex};
 
 pub(super) fn plan(record: &Record, owner: &Key) -> Option<Part> {
     if !record.masquerade || record.addresses.is_empty() {
@@ -18,7 +19,7 @@ pub(super) fn plan(record: &Record, owner: &Key) -> Option<Part> {
         let name = family.pick("masq4", "masq6");
         let mut pods = Vec::new();
         for net in record.addresses.iter().filter(|net| IpFamily::of(net.addr()) == family) {
-            let chain = subnet_chain(net.trunc());
+            let chain = subnet_chain(net.trunc(), &record.non_masquerade);
             pods.push(element(owner, [Value::Address(net.addr())], Mapped::Verdict(Verdict::Jump(chain.name.clone()))));
             part.chains.push(chain);
         }
@@ -29,13 +30,23 @@ pub(super) fn plan(record: &Record, owner: &Key) -> Option<Part> {
     Some(part)
 }
 
-fn subnet_chain(subnet: IpNet) -> Chain {
-    let multicast = IpFamily::of(subnet.addr()).multicast();
-    let statements = [Unless(Test::DestinationIn(subnet)), Unless(Test::DestinationIn(multicast)), Masquerade];
+fn subnet_chain(subnet: IpNet, exceptions: &[IpNet]) -> Chain {
+    let family = IpFamily::of(subnet.addr());
+    let exceptions =
+        Vec::from_iter(exceptions.iter().filter(|net| IpFamily::of(net.addr()) == family).map(IpNet::trunc));
+    // `nft` could not read a saved ruleset back if a name had a colon.
+    let mut name = format!("masq_{}_{}", subnet.addr(), subnet.prefix_len()).replace(':', "-");
+    if !exceptions.is_empty() {
+        name += &format!("_{}", hex(&Sha512::digest(format!("{exceptions:?}"))[..6]));
+    }
+    let spare = |net: &IpNet| {
+        let test = (net.prefix_len() > 0).then_some(If(Test::DestinationIn(*net)));
+        Rule::new("not masqueraded", test.into_iter().chain([Statement::Verdict(Verdict::Return)]))
+    };
+    let leaving = [Unless(Test::DestinationIn(subnet)), Unless(Test::DestinationIn(family.multicast())), Masquerade];
     Chain {
-        // `nft` could not read a saved ruleset back if a name had a colon.
-        name: format!("masq_{}_{}", subnet.addr(), subnet.prefix_len()).replace(':', "-"),
+        name,
         hook: None,
-        rules: vec![Rule::new("leaving the subnet", statements)],
+        rules: exceptions.iter().map(spare).chain([Rule::new("leaving the subnet", leaving)]).collect(),
     }
 }
