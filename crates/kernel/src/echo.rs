@@ -62,7 +62,7 @@ impl Echo {
         for size in sizes.iter().filter_map(|size| u16::try_from(*size).ok()) {
             let mut packet = [[request, 0], [0, 0], [first, second], size.to_be_bytes()].concat();
             // Zeros add nothing to the sum.
-            let sum = crate::wire::checksum(&packet);
+            let sum = crate::packet::checksum(&packet);
             packet[2..4].copy_from_slice(&sum.to_be_bytes());
             packet.resize(usize::from(size).saturating_sub(ip_header).max(ICMP_HEADER_BYTES), 0);
             // One that cannot be sent is one more that goes unanswered.

@@ -9,6 +9,7 @@
 
 #![allow(unsafe_code, reason = "the system calls that no library wraps safely live in this crate")]
 
+mod bootp;
 mod conntrack;
 mod echo;
 #[doc(hidden)]
@@ -24,13 +25,17 @@ mod namespace;
 mod netfilter;
 mod netlink;
 pub mod nft;
+mod packet;
+pub mod process;
 mod rtnl;
 pub mod signal;
 pub mod sysctl;
+mod tap;
 pub mod user_namespace;
 mod wire;
 pub mod xtables;
 
+pub use bootp::{BootpPort, Station};
 pub use conntrack::Flow;
 pub use echo::Echo;
 pub use error::{Error, Result};
@@ -42,11 +47,14 @@ pub use netfilter::Netfilter;
 pub use rtnl::Rtnl;
 pub use rtnl::address::{Address, AddressOptions};
 pub use rtnl::bridge::{PortFlags, VlanMembership};
-pub use rtnl::link::{Link, LinkChange, LinkId, LinkIpv6, LinkKind, NewLink, VethPeer};
+pub use rtnl::link::{Link, LinkChange, LinkId, LinkIpv6};
 pub use rtnl::main_table::{Hop, MainRoute};
 pub use rtnl::neighbour::Neighbour;
+pub use rtnl::new_link::{LinkKind, NewLink, VethPeer};
 pub use rtnl::route::{NextHop, Route};
 pub use rtnl::settings::Ipv4Setting;
+pub use rtnl::source_rule::SourceRule;
 pub use rtnl::tc::{Bucket, Shaping};
 pub use rtnl::vxlan::Vxlan;
+pub use tap::Tap;
 pub use wire::{Probe, Wire};

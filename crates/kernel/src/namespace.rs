@@ -62,6 +62,11 @@ impl Namespace {
         fs::fstat(&self.0).map(|stat| NamespaceId(stat.st_ino)).doing(|| "identify a network namespace".into())
     }
 
+    /// Waits for others that have locked the namespace, and keeps it locked for as long as this handle lives.
+    pub fn lock(&self) -> Result<()> {
+        fs::flock(&self.0, fs::FlockOperation::LockExclusive).doing(|| "lock a network namespace".into())
+    }
+
     /// Runs `work` with the calling thread in this namespace. Sockets that it opens stay in here.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         self.enter_from(&Self::current()?, work)

@@ -8,7 +8,7 @@ use rustix::io::{self, Errno};
 use crate::IpFamily;
 use crate::error::{Attempt, Result};
 
-/// A numeric setting under `/proc/sys/net`, or under `$PODWIRE_SYSCTL_DIR` in a container where that is read-only.
+/// A setting under `/proc/sys/net`, or under `$PODWIRE_SYSCTL_DIR` in a container where that is read-only.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sysctl(String);
 
@@ -26,6 +26,22 @@ impl Sysctl {
     /// A setting of one link. `link` must be a name that the kernel has accepted, which rules out `/` and `..`.
     pub fn of_link(family: IpFamily, link: &str, setting: &'static str) -> Self {
         Self(format!("{}/conf/{link}/{setting}", family.pick("ipv4", "ipv6")))
+    }
+
+    /// The setting at `path`, such as `net/core/somaxconn`. `None` if that could lead out of `net`.
+    pub fn at(path: &str) -> Option<Self> {
+        let is_plain = |part: &str| !matches!(part, "" | "." | "..") && !part.contains('\0');
+        path.strip_prefix("net/").filter(|rest| rest.split('/').all(is_plain)).map(|rest| Self(rest.into()))
+    }
+
+    /// Reads the setting as text.
+    pub fn text(&self) -> Result<String> {
+        std::fs::read_to_string(self.to_string()).map(|text| text.trim_end().into()).doing(|| format!("read {self}"))
+    }
+
+    /// Writes the setting as text.
+    pub fn set_text(&self, value: &str) -> Result<()> {
+        self.write(value).doing(|| format!("set {self} to {value:.80?}"))
     }
 
     /// The number of tracked flows, and the most that there may be.
@@ -65,7 +81,7 @@ impl Sysctl {
         }
     }
 
-    fn write(&self, value: i64) -> Result<(), Errno> {
+    fn write(&self, value: impl ToString) -> Result<(), Errno> {
         let file = fs::open(self.to_string(), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
         io::write(file, value.to_string().as_bytes()).map(drop)
     }

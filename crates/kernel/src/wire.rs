@@ -1,13 +1,14 @@
 //! Datagrams that pass by the routing tables, to find out what a network really carries.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, ipproto};
 
-use crate::error::{Attempt, Result, last_errno};
+use crate::error::{Attempt, Result};
 use crate::family::{address_from, octets};
+use crate::packet::{self, checksum, keep, load, skip};
 use crate::{IpFamily, LinkId, Protocol};
 
 /// How a probe's payload starts.
@@ -16,7 +17,6 @@ const MARKER: [u8; 4] = *b"pw?1";
 const PORT: u16 = 9;
 const UDP_HEADER_BYTES: usize = 8;
 const HOP_LIMIT: u8 = 64;
-const PACKET_IGNORE_OUTGOING: libc::c_int = 23;
 
 /// A small UDP datagram, between two addresses of one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,55 +109,22 @@ impl Probe {
     }
 }
 
-/// The Internet's checksum of an even number of bytes.
-pub(crate) fn checksum(bytes: &[u8]) -> u16 {
-    let sum: u32 = bytes.as_chunks().0.iter().map(|word| u32::from(u16::from_be_bytes(*word))).sum();
-    0xffff - (sum % 0xffff) as u16
-}
-
 fn open_tap(link: u32) -> Result<OwnedFd, Errno> {
-    let step = |code: u32, k: usize, jt, jf| libc::sock_filter { code: code as u16, jt, jf, k: k as u32 };
-    let load = |offset| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
-    let skip = |value, if_equal, if_not| step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, value, if_equal, if_not);
-    let keep = |bytes| step(libc::BPF_RET | libc::BPF_K, bytes, 0, 0);
-    let marker = u32::from_be_bytes(MARKER) as usize;
+    let marker = u32::from_be_bytes(MARKER);
+    let marker_of = |family| load(libc::BPF_W, (header_bytes(family) + UDP_HEADER_BYTES) as u32);
     let mut filter = [
         // A promiscuous link also sees what is meant for others.
-        load((libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE).cast_unsigned() as usize),
+        load(libc::BPF_W, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE).cast_unsigned()),
         skip(libc::PACKET_HOST.into(), 0, 5),
-        load(header_bytes(IpFamily::V4) + UDP_HEADER_BYTES),
+        marker_of(IpFamily::V4),
         skip(marker, 2, 0),
-        load(header_bytes(IpFamily::V6) + UDP_HEADER_BYTES),
+        marker_of(IpFamily::V6),
         skip(marker, 0, 1),
         keep(128),
         keep(0),
     ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-
-    // With no protocol it receives nothing until it is bound, by when the filter is in place.
-    let tap = net::socket_with(AddressFamily::PACKET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     // A tap on all protocols runs ahead of IP. One on IP alone would make the kernel copy each packet.
-    let address = libc::sockaddr_ll {
-        sll_family: libc::AF_PACKET as u16,
-        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
-        sll_ifindex: link.cast_signed(),
-        sll_hatype: 0,
-        sll_pkttype: 0,
-        sll_halen: 0,
-        sll_addr: [0; 8],
-    };
-    let (fd, on) = (tap.as_raw_fd(), 1 as libc::c_int);
-    // SAFETY: each pointer comes with the size of what it points at, and all of that outlives the calls.
-    let is_ready = unsafe {
-        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, (&raw const program).cast(), size(&program)) == 0
-            && libc::setsockopt(fd, libc::SOL_PACKET, PACKET_IGNORE_OUTGOING, (&raw const on).cast(), size(&on)) == 0
-            && libc::bind(fd, (&raw const address).cast(), size(&address)) == 0
-    };
-    if is_ready { Ok(tap) } else { Err(last_errno()) }
-}
-
-fn size<T>(value: &T) -> libc::socklen_t {
-    size_of_val(value) as libc::socklen_t
+    packet::open(link, libc::ETH_P_ALL, &mut filter)
 }
 
 #[cfg(test)]

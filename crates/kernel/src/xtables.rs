@@ -49,7 +49,12 @@ impl LegacyTable {
 
     /// Whether `text` occurs in it, as part of a name or a comment.
     pub fn mentions(&self, text: &str) -> bool {
-        self.entries.windows(text.len().max(1)).any(|window| window == text.as_bytes())
+        self.holds(text.as_bytes())
+    }
+
+    /// Whether these bytes, such as those of an address, occur in it.
+    pub fn holds(&self, bytes: &[u8]) -> bool {
+        self.entries.windows(bytes.len().max(1)).any(|window| window == bytes)
     }
 
     /// Its entries, one after another.

@@ -3,8 +3,8 @@
 use cni::{AddResult, Attachment, Code, Config, NetworkName, Request, Version, json};
 use store::{Error, Key, Node, PodName, Record, Result, Sandbox, Store};
 
-/// The keys of `CNI_ARGS` that we or our `host-local` read. Either sees those meant for the other.
-pub const KNOWN_ARGS: &[&str] = &["IP", "MAC"];
+/// The keys of `CNI_ARGS` that any of our plugins reads. Each sees those meant for the others.
+pub const KNOWN_ARGS: &[&str] = &["GATEWAY", "IP", "MAC"];
 
 /// One call, and the node that it acts on.
 pub struct Call<'a> {

@@ -56,6 +56,12 @@ impl Ipam {
         }
     }
 
+    /// Whether it talks to a server through the pod's link, which must then outlive the addresses.
+    #[cfg(unix)]
+    pub fn needs_link(&self) -> bool {
+        matches!(self, Self::Program(program) if program.ends_with("dhcp"))
+    }
+
     /// Frees an attachment's addresses.
     pub fn release(&self, call: &Call<'_>, id: &AttachmentId, netns: &str) -> Result<()> {
         match self {

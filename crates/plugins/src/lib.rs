@@ -1,7 +1,7 @@
 //! podwire's CNI plugins, as one multi-call program.
 //!
 //! This code runs in a fresh process for every pod. It has no async runtime, no logger and no flags, and starts no
-//! program but a third party's IPAM plugin and, to clear up after the reference, legacy `iptables`.
+//! program but another plugin and, where netlink cannot reach its rules, legacy `iptables`.
 
 mod call;
 mod gc;
@@ -19,6 +19,9 @@ pub use system::NAMES;
 
 /// Serves one call as the plugin `name`. `None` if there is no such plugin.
 pub fn serve(name: &str) -> Option<ExitCode> {
+    if let Some(status) = system::run_command(name) {
+        return Some(status);
+    }
     let plugin = if name == "host-local" { &host_local::HostLocal } else { system::plugin(name)? };
     Some(cni::serve(&Served(plugin), &format!("CNI {name} plugin, podwire {}", env!("CARGO_PKG_VERSION"))))
 }

@@ -22,6 +22,8 @@ pub use error::{Error, Result, warn};
 pub use key::{HOST_LINK_PREFIX, Key, hex, reference_name};
 pub use leases::{Holder, Leases};
 pub use node::{Node, Presence};
-pub use record::{Condition, HostPorts, Limit, Limits, Match, PodName, PortMapping, PortTarget, Record, SourceNat};
+pub use record::{
+    Condition, Device, HostPorts, Limit, Limits, Match, Passage, PodName, PortMapping, PortTarget, Record, SourceNat,
+};
 pub use records::{Entry, Store};
 pub use system::*;

@@ -8,8 +8,8 @@ use crate::system::Handles;
 use crate::{Leases, Record, Result, Store};
 
 /// The kernel removes a dead namespace's links in the background, as a rule within some tens of milliseconds.
-const DEPARTURE_PATIENCE: Duration = Duration::from_secs(1);
-const DEPARTURE_POLL: Duration = Duration::from_millis(5);
+pub(crate) const DEPARTURE_PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const DEPARTURE_POLL: Duration = Duration::from_millis(5);
 
 /// The host that the calling thread is on. Its sockets are opened when first needed.
 #[derive(Debug)]

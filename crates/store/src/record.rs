@@ -38,6 +38,9 @@ pub struct Record {
     /// The host end of the veth, if one of our plugins made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_link: Option<String>,
+    /// The container's interface, if one of our plugins made it and it is no veth.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<Device>,
     /// On Windows, the name of the endpoint, if one of our plugins made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
@@ -56,6 +59,9 @@ pub struct Record {
     /// The bandwidth limits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<Limits>,
+    /// What the node's firewall lets through for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub passage: Option<Passage>,
 }
 
 impl Record {
@@ -72,12 +78,14 @@ impl Record {
             addresses: Vec::new(),
             lease_folder: None,
             host_link: None,
+            device: None,
             endpoint: None,
             masquerade: false,
             non_masquerade: Vec::new(),
             checked_mac: None,
             ports: Vec::new(),
             limits: None,
+            passage: None,
         }
     }
 
@@ -88,13 +96,19 @@ impl Record {
 
     /// Whether the attachment has elements in nftables.
     pub fn has_rules(&self) -> bool {
-        self.masquerade || self.checked_mac.is_some() || !self.ports.is_empty()
+        let is_marked = self.passage.as_ref().is_some_and(|passage| passage.zone.is_none());
+        self.masquerade || self.checked_mac.is_some() || !self.ports.is_empty() || is_marked
+    }
+
+    /// Whether one of our plugins made the container's interface.
+    pub fn has_interface(&self) -> bool {
+        self.host_link.is_some() || self.device.is_some() || self.endpoint.is_some()
     }
 
     /// Whether nothing is left to remember.
     pub fn is_vacant(&self) -> bool {
-        let has_interface = self.host_link.is_some() || self.endpoint.is_some();
-        !self.has_rules() && self.lease_folder.is_none() && !has_interface && self.limits.is_none()
+        let has_services = self.has_rules() || self.limits.is_some() || self.passage.is_some();
+        !has_services && self.lease_folder.is_none() && !self.has_interface()
     }
 }
 
@@ -133,6 +147,33 @@ impl PodName {
         let arg = |key| args.get(key).map(String::from);
         Some(Self { namespace: arg("K8S_POD_NAMESPACE")?, name: arg("K8S_POD_NAME")?, uid: arg("K8S_POD_UID") })
     }
+}
+
+/// An interface that has no end on the node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Device {
+    /// A link with this driver, made for the container.
+    Made(String),
+    /// A link of the node, which gets it back.
+    Lent {
+        /// Its name on the node.
+        name: String,
+        /// Its alias there.
+        alias: String,
+        /// Whether it was up.
+        up: bool,
+    },
+}
+
+/// Addresses whose traffic the node's firewall is to forward.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Passage {
+    /// The addresses.
+    pub addresses: Vec<IpAddr>,
+    /// The zone of firewalld that has them as sources. With none, they are in our own table.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
 }
 
 /// The ports of the node that lead to a container.

@@ -148,6 +148,11 @@ impl Test {
         thread::spawn(move || {
             thread::sleep(limit);
             eprintln!("timed out after {limit:?}");
+            if process::id() == 1 {
+                let tree =
+                    Command::new("ps").args(["-e", "--forest", "-o", "pid,stat,etime,wchan:20,args:160"]).output();
+                eprintln!("{}", String::from_utf8_lossy(&tree.map(|it| it.stdout).unwrap_or_default()));
+            }
             process::exit(1);
         });
         (self.body)();

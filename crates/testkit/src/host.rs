@@ -32,7 +32,28 @@ impl Host {
     /// The whole `PATH` of our plugins. It is empty unless a test [provides](Self::provide) a program.
     pub const TOOL_DIR: &str = "/run/tools";
     /// The names that podwire's multi-call plugin answers to.
-    pub const PLUGINS: [&str; 7] = ["loopback", "host-local", "bridge", "ptp", "portmap", "bandwidth", "podwire"];
+    pub const PLUGINS: [&str; 20] = [
+        "loopback",
+        "host-local",
+        "bridge",
+        "ptp",
+        "portmap",
+        "bandwidth",
+        "podwire",
+        "dhcp",
+        "dummy",
+        "firewall",
+        "flannel",
+        "host-device",
+        "ipvlan",
+        "macvlan",
+        "sbr",
+        "static",
+        "tap",
+        "tuning",
+        "vlan",
+        "vrf",
+    ];
 
     /// Starts a node with no plugins.
     pub fn start() -> Self {

@@ -19,7 +19,7 @@ impl Host {
         names
     }
 
-    /// One line for each link, lease, record and nftables element that is there for some pod's sake.
+    /// One line for each link, lease, record, file and nftables element that is there for some pod's sake.
     ///
     /// Bridges, tables, chains, locks and cursors are shared and outlive the pods, so they are not listed.
     pub fn traces(&self) -> Vec<String> {
@@ -35,6 +35,10 @@ impl Host {
                 names.retain(|name| name != "lock" && !name.starts_with("last_reserved_ip."));
                 traces.extend(names.iter().map(|name| format!("{kind} {network}/{name}")));
             }
+        }
+
+        for folder in ["/var/lib/cni/flannel", "/run/cni/tuning", "/var/lib/cni/podwire/dhcp"] {
+            traces.extend(self.list(folder).iter().map(|name| format!("file {folder}/{name}")));
         }
 
         let ruleset = self.json("nft -j list ruleset");

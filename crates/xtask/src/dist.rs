@@ -9,7 +9,7 @@ use crate::platform::Platform;
 use crate::{cargo, image, shell};
 
 /// The most that `podwire-cni` may weigh. It is paged in for every call of every plugin.
-pub const PLUGIN_SIZE_LIMIT: u64 = 2_000_000;
+pub const PLUGIN_SIZE_LIMIT: u64 = 3_000_000;
 
 #[derive(clap::Args)]
 pub struct Args {

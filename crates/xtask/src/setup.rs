@@ -85,6 +85,26 @@ pub fn reference_plugins() -> Result<PathBuf> {
     }
 }
 
+/// Installs the programs that plugins are tested with, and returns the folder in which firewalld is unpacked.
+pub fn peers() -> Result<PathBuf> {
+    packages(&[
+        ("crun", &["crun"]),
+        ("dbus-daemon", &["dbus-daemon"]),
+        ("dnsmasq-base", &["dnsmasq"]),
+        ("podman", &["podman"]),
+        ("python3-firewall", &["/usr/lib/python3/dist-packages/firewall/client.py"]),
+        ("python3-nftables", &["/usr/lib/python3/dist-packages/nftables/nftables.py"]),
+    ])?;
+    // Installed, it would start and take over this machine's firewall.
+    let folder = shell::repository("target/firewalld");
+    let unpack = "rm -rf \"$0.new\"; mkdir -p \"$0.new\"; cd \"$0.new\"
+        apt-get -qq -o APT::Sandbox::User=root download firewalld; dpkg-deb -x *.deb .; mv \"$0.new\" \"$0\"";
+    if !folder.exists() {
+        shell::run(Command::new("sh").args(["-ec", unpack]).arg(&folder)).context("cannot unpack firewalld")?;
+    }
+    Ok(folder)
+}
+
 /// Installs QEMU and Debian's kernel.
 pub fn stock_kernel() -> Result<()> {
     let mut command = Command::new(shell::repository("tools/stock-kernel"));

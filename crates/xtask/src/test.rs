@@ -1,9 +1,10 @@
 //! The tiers of tests: which binaries belong to each, and how they are run.
 
-use std::env;
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::process::Command;
 use std::time::Instant;
+use std::{env, thread};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -15,6 +16,21 @@ use crate::{dist, setup, shell, windows};
 const KERNEL_CRATES: &[&str] = &["kernel", "podwire", "runtime", "store"];
 /// In the name of a test that needs a feature which Debian's kernel has and the machine's may lack.
 const STOCK_KERNEL_ONLY: &str = "stock_kernel::";
+/// Emulation is slow, so of the modules of integration tests only those that ask most of the kernel are repeated.
+const REPEATED_MODULES: &[&str] = &[
+    "stock_kernel",
+    "all_in_one",
+    "bandwidth",
+    "devices",
+    "firewall",
+    "ipv6",
+    "masquerade",
+    "sbr",
+    "trial",
+    "verdicts",
+];
+/// In the name of a test that needs a kernel to lack something.
+const NOT_ON_STOCK_KERNEL: &str = "a_missing_";
 /// How long one test binary may run. This is a guard against hangs, far above any real time.
 const SECONDS_PER_BINARY: &str = "1500";
 
@@ -37,7 +53,7 @@ enum Tier {
     Unit,
     /// The real binaries on this machine's kernel, in throwaway namespaces
     Kernel,
-    /// The same on Debian's kernel, under emulation
+    /// Part of the same on Debian's kernel, under emulation
     StockKernel,
     /// Real pods on real Kubernetes
     E2e,
@@ -54,6 +70,21 @@ impl Tier {
             Self::Kernel | Self::StockKernel => uses_kernel && !is_e2e && !is_windows,
             Self::E2e => is_e2e,
             Self::Windows => is_windows,
+        }
+    }
+
+    /// Words in the names of the tests that this tier leaves out. A caller who chooses tests gets any that can run.
+    fn skips(self, binary: &Artifact, rest: &[String]) -> BTreeSet<String> {
+        match self {
+            Self::Kernel => [STOCK_KERNEL_ONLY.into()].into(),
+            Self::StockKernel => {
+                let is_thinned = rest.is_empty() && binary.target.kind == ["test"];
+                let tests = is_thinned.then(|| list(binary, &[])).flatten().unwrap_or_default();
+                let is_repeated =
+                    |test: &String| REPEATED_MODULES.contains(&test.split("::").next().unwrap_or_default());
+                tests.into_iter().filter(|test| !is_repeated(test)).chain([NOT_ON_STOCK_KERNEL.into()]).collect()
+            }
+            Self::Unit | Self::E2e | Self::Windows => BTreeSet::new(),
         }
     }
 
@@ -81,8 +112,12 @@ pub fn run(args: &Args) -> Result<()> {
         [] => Tier::value_variants(),
         tiers => tiers,
     };
-    let variables = prepare(tiers)?;
-    let mut binaries = cargo::build(cargo::building("test").args(["--workspace", "--no-run"]))?;
+    // Installing and linking a release each leave a core idle.
+    let (variables, binaries) = thread::scope(|scope| {
+        let binaries = scope.spawn(|| cargo::build(cargo::building("test").args(["--workspace", "--no-run"])));
+        (prepare(tiers), binaries.join().expect("building does not panic"))
+    });
+    let (variables, mut binaries) = (variables?, binaries?);
     binaries.retain(|binary| binary.profile.test);
     binaries.sort_by_cached_key(label);
 
@@ -120,6 +155,9 @@ fn prepare(tiers: &[Tier]) -> Result<Vec<OsString>> {
         }
         variables.push(assignment("PODWIRE_TEST_WINE_PREFIX", setup::wine()?));
     }
+    if tiers.contains(&Tier::Kernel) {
+        variables.push(assignment("PODWIRE_TEST_FIREWALLD_DIR", setup::peers()?));
+    }
     if tiers.contains(&Tier::StockKernel) {
         setup::stock_kernel()?;
     }
@@ -154,14 +192,15 @@ fn run_tier(tier: Tier, binaries: &[Artifact], variables: &[OsString], rest: &[S
             failed.push(label);
         }
     };
-    for binary in binaries.iter().filter(|binary| tier.includes(binary) && !is_empty(binary, rest)) {
+    for binary in binaries.iter().filter(|binary| tier.includes(binary)) {
+        let skips = Vec::from_iter(tier.skips(binary, rest).into_iter().flat_map(|words| ["--skip".into(), words]));
+        // One with nothing to run is not worth booting a guest for.
+        if list(binary, &[&skips, rest].concat()).is_some_and(|tests| tests.is_empty()) {
+            continue;
+        }
         let mut command = tier.launcher();
         command.args(["env", "--chdir"]).arg(binary.crate_dir()).args(variables);
-        match tier {
-            Tier::Kernel => command.arg(&binary.executable).args(["--skip", STOCK_KERNEL_ONLY]),
-            Tier::StockKernel => command.arg("PODWIRE_TEST_SLOW=1").arg(&binary.executable),
-            Tier::Unit | Tier::E2e | Tier::Windows => command.arg(&binary.executable),
-        };
+        command.args((tier == Tier::StockKernel).then_some("PODWIRE_TEST_SLOW=1")).arg(&binary.executable).args(skips);
         attempt(label(binary), &mut command);
     }
     if tier == Tier::Unit {
@@ -170,10 +209,10 @@ fn run_tier(tier: Tier, binaries: &[Artifact], variables: &[OsString], rest: &[S
     failed
 }
 
-/// Whether a binary has no test that the arguments select, and so is not worth booting a guest for.
-fn is_empty(binary: &Artifact, rest: &[String]) -> bool {
-    let listing = shell::read(Command::new(&binary.executable).arg("--list").args(rest));
-    listing.is_ok_and(|listing| !listing.lines().any(|line| line.ends_with(": test")))
+/// The tests of a binary that the arguments select.
+fn list(binary: &Artifact, args: &[String]) -> Option<Vec<String>> {
+    let listing = shell::read(Command::new(&binary.executable).arg("--list").args(args)).ok()?;
+    Some(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect())
 }
 
 fn label(binary: &Artifact) -> String {

@@ -37,6 +37,7 @@ class Node:
 
     def __init__(self, bin_dir, chain, merged_type, state_dir):
         self.full = bool(chain[0].get("ipMasq"))
+        self.shapes = any(entry["type"] == "bandwidth" for entry in chain)
         self.subnets = [ipaddress.ip_network(r[0]["subnet"]) for r in chain[0]["ipam"]["ranges"]]
         self.networks = [("cni-loopback", "lo", [{"type": "loopback"}]), ("pods", "eth0", chain)]
         if merged_type:
@@ -148,7 +149,7 @@ class Node:
                 raise OSError("the source address was not rewritten")
         check_tcp("hostPort", self.outside, pod.host_port, pod.netns, address, POD_PORT)
         check_tcp("hairpin", pod.netns, pod.host_port, pod.netns, address, POD_PORT)
-        if pod.number % 50 == 0:
+        if self.shapes and pod.number % 50 == 0:
             with checking("ingress shaping") as bound:
                 check_shaped(bound(None, gateway), bound(pod.netns, address))
             with checking("egress shaping") as bound:

@@ -1,6 +1,6 @@
 """The networks that are measured, and what the runtime offers to each pod."""
 
-DEFAULT_SCENARIOS = ["plain", "full", "dual", "ptp"]
+DEFAULT_SCENARIOS = ["plain", "full", "dual", "ptp", "podman"]
 EXTRA_SCENARIOS = ["full-nft", "ptp-dual"]
 
 CNI_VERSION = "1.0.0"
@@ -20,22 +20,26 @@ def plugin_chain(scenario, pods):
     if "ptp" in traits:
         return [{"type": "ptp", "ipam": ipam}]
     bridge = {"type": "bridge", "bridge": "cni0", "isGateway": True, "ipam": ipam}
-    if "full" not in traits:
+    if not {"full", "podman"} & set(traits):
         return [bridge]
     bridge.update(ipMasq=True, hairpinMode=True)
     portmap = {"type": "portmap", "capabilities": {"portMappings": True}}
+    if "podman" in traits:
+        return [bridge, portmap, {"type": "firewall"}, {"type": "tuning"}]
     if "nft" in traits:
         bridge["ipMasqBackend"] = portmap["backend"] = "nftables"
     return [bridge, portmap, {"type": "bandwidth", "capabilities": {"bandwidth": True}}]
 
 
 def merge_chain(chain, plugin_type):
-    """The same settings as one entry, for an all-in-one plugin."""
+    """The same settings, with one entry for all that an all-in-one plugin does."""
     merged, capabilities = {}, {}
+    others = [entry for entry in chain if entry["type"] in ("firewall", "tuning")]
     for entry in chain:
-        merged.update(entry)
-        capabilities.update(entry.get("capabilities", {}))
-    return [{**merged, "type": plugin_type, "capabilities": capabilities}]
+        if entry not in others:
+            merged.update(entry)
+            capabilities.update(entry.get("capabilities", {}))
+    return [{**merged, "type": plugin_type, "capabilities": capabilities}, *others]
 
 
 def runtime_config(host_port):

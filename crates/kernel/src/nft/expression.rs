@@ -18,6 +18,7 @@ const LINK_HEADER: u32 = 0;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
 const META_PROTOCOL: u32 = 1;
+const META_MARK: u32 = 3;
 const META_IIFNAME: u32 = 6;
 const META_OIFNAME: u32 = 7;
 const META_NFPROTO: u32 = 15;
@@ -72,6 +73,15 @@ impl Compiler<'_> {
             Statement::IfIptablesSeesDnat => self.emit("match", |extension| {
                 extension.text(wire::MATCH_NAME, "conntrack").be32(2, 3).bytes(wire::MATCH_INFO, &conntrack_dnat())
             }),
+            Statement::IfIptablesSeesMark(bits) => self.emit("match", |extension| {
+                let value_and_mask = [*bits, *bits, 0, 0].map(u32::to_ne_bytes);
+                extension
+                    .text(wire::MATCH_NAME, "mark")
+                    .be32(2, 1)
+                    .bytes(wire::MATCH_INFO, value_and_mask.as_flattened())
+            }),
+            Statement::Mark(bits) => self.change_mark(*bits, *bits),
+            Statement::Unmark(bits) => self.change_mark(*bits, 0),
             Statement::Untrack => self.emit("notrack", |untrack| untrack),
             Statement::Count => self.emit("counter", |counter| counter),
             Statement::DnatByMap(family, fields, map) => {
@@ -127,6 +137,11 @@ impl Compiler<'_> {
                 self.emit("fib", |fib| fib.be32(1, FIRST_REGISTER).be32(2, FIB_OUTPUT_LINK).be32(3, question));
                 self.compare(&[0; 4], sense);
             }
+            Test::Marked(bits) => {
+                self.meta(FIRST_REGISTER, META_MARK);
+                self.mask(&bits.to_ne_bytes());
+                self.compare(&bits.to_ne_bytes(), sense);
+            }
             Test::VxlanId(id) => {
                 self.payload(FIRST_REGISTER, TRANSPORT_HEADER, VXLAN_ID_OFFSET, 3);
                 self.compare(&id.to_be_bytes()[1..], sense);
@@ -139,6 +154,12 @@ impl Compiler<'_> {
                 self.compare(&u32::from(libc::RTN_LOCAL).to_ne_bytes(), sense);
             }
         }
+    }
+
+    fn change_mark(&mut self, bits: u32, to: u32) {
+        self.meta(FIRST_REGISTER, META_MARK);
+        self.mask_and_flip(&(!bits).to_ne_bytes(), &to.to_ne_bytes());
+        self.emit("meta", |meta| meta.be32(2, META_MARK).be32(3, FIRST_REGISTER));
     }
 
     fn flow_has(&mut self, key: u32, any_of: u32) {
@@ -204,10 +225,14 @@ impl Compiler<'_> {
     }
 
     fn mask(&mut self, mask: &[u8]) {
+        self.mask_and_flip(mask, &vec![0; mask.len()]);
+    }
+
+    fn mask_and_flip(&mut self, mask: &[u8], flip: &[u8]) {
         self.emit("bitwise", |bitwise| {
             bitwise.be32(1, FIRST_REGISTER).be32(2, FIRST_REGISTER).be32(3, mask.len() as u32);
             wire::put_value(bitwise, 4, mask);
-            wire::put_value(bitwise, 5, &vec![0; mask.len()]);
+            wire::put_value(bitwise, 5, flip);
             bitwise
         });
     }

@@ -14,8 +14,8 @@ pub(crate) mod wire;
 
 use std::fmt;
 
-pub use query::StoredRule;
 pub(crate) use query::parse_notice;
+pub use query::{ForwardChain, StoredRule};
 pub use rule::{Chain, ChainKind, Field, Hook, HookPoint, Rule, Statement, Test, Verdict};
 pub use set::{Element, Mapped, Set, SetKind, Type, Value};
 pub use transaction::Transaction;

@@ -1,10 +1,10 @@
 //! Reading the ruleset. A missing table, chain or set reads as an empty one.
 
-use super::{Chain, Element, Set, SetKind, Table, Value, Verdict, set, subnets, wire};
+use super::{Chain, Element, Family, HookPoint, Set, SetKind, Table, Value, Verdict, set, subnets, wire};
 use crate::error::{Attempt, Result};
 use crate::netfilter::{HEADER_BYTES, Netfilter};
 use crate::netlink::Payload;
-use crate::{Fate, Notice};
+use crate::{Fate, IpFamily, Notice};
 
 /// What we can tell of a rule in the kernel, whoever put it there.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,17 +20,52 @@ pub struct StoredRule {
     pub verdict: Option<Verdict>,
     /// How many packets it has counted, if it counts.
     pub packets: Option<u64>,
+    /// The constant of its first comparison, such as an address.
+    pub first_constant: Option<Vec<u8>>,
+    /// Whether all that it does is to drop or reject every packet, and perhaps count or log them.
+    pub refuses_all: bool,
+}
+
+/// A chain that sees the packets which pass through this host, whoever made it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ForwardChain {
+    /// The family of its table.
+    pub family: Family,
+    /// The name of its table.
+    pub table: String,
+    /// Its own name.
+    pub name: String,
+    /// Whether it drops what its rules do not accept.
+    pub drops_by_default: bool,
+}
+
+impl ForwardChain {
+    pub(crate) fn parse(message: Payload<'_>) -> Option<Self> {
+        let attributes = message.after(HEADER_BYTES);
+        let hook = attributes.descend(&[wire::CHAIN_HOOK, wire::HOOK_NUMBER])?.be32()?;
+        let families = [Family::Inet, Family::Ip(IpFamily::V4), Family::Ip(IpFamily::V6)];
+        (hook == HookPoint::Forward as u32).then_some(Self {
+            family: families.into_iter().find(|family| message.u8_at(0) == Some(family.number()))?,
+            table: attributes.get(1)?.text(),
+            name: attributes.get(wire::CHAIN_NAME)?.text(),
+            drops_by_default: attributes.get(wire::CHAIN_POLICY)?.be32()?.cast_signed() == libc::NF_DROP,
+        })
+    }
 }
 
 impl StoredRule {
-    fn parse(message: Payload<'_>) -> Option<Self> {
+    pub(crate) fn parse(message: Payload<'_>) -> Option<Self> {
         let attributes = message.after(HEADER_BYTES);
+        let (mut rejects, mut is_conditional) = (false, false);
         let mut rule = Self {
             chain: attributes.get(wire::RULE_CHAIN)?.text(),
             handle: u64::from_be_bytes(attributes.get(wire::RULE_HANDLE)?.array_at(0)?),
             comment: attributes.get(wire::RULE_USERDATA).and_then(wire::parse_comment),
             verdict: None,
             packets: None,
+            first_constant: None,
+            refuses_all: false,
         };
         for (_, expression) in attributes.get(wire::RULE_EXPRESSIONS).unwrap_or_default().attributes() {
             let data = expression.get(wire::EXPRESSION_DATA).unwrap_or_default();
@@ -40,9 +75,15 @@ impl StoredRule {
                 b"match\0" if data.get(wire::MATCH_NAME)?.0 == b"comment\0" => {
                     rule.comment = data.get(wire::MATCH_INFO).map(Payload::text);
                 }
-                _ => {}
+                b"cmp\0" if rule.first_constant.is_none() => {
+                    rule.first_constant = data.descend(&[wire::COMPARE_DATA, wire::DATA_VALUE]).map(|it| it.0.to_vec());
+                }
+                b"reject\0" => rejects = true,
+                b"log\0" => {}
+                _ => is_conditional = true,
             }
         }
+        rule.refuses_all = !is_conditional && (rejects || rule.verdict == Some(Verdict::Drop));
         Some(rule)
     }
 }
@@ -80,6 +121,12 @@ impl Netfilter {
             Some(policy.map_or(libc::NF_ACCEPT, u32::cast_signed))
         };
         self.0.get(request, policy).or_missing().doing(|| format!("look for nftables chain {table} {chain}"))
+    }
+
+    /// Every chain that sees forwarded IP packets.
+    pub fn forward_chains(&self) -> Result<Vec<ForwardChain>> {
+        let request = crate::netfilter::request(wire::SUBSYSTEM, wire::GET_CHAIN, 0, libc::NFPROTO_UNSPEC as u8);
+        self.0.dump(request, ForwardChain::parse).doing(|| "list the chains of nftables".into())
     }
 
     /// The rules of one chain, or of the whole table, in order.

@@ -145,6 +145,8 @@ pub enum Test {
     ForeignSource,
     /// The packet has this VXLAN network identifier. The rule must have matched UDP and a port.
     VxlanId(u32),
+    /// The packet's mark has all these bits.
+    Marked(u32),
 }
 
 /// One step of a rule.
@@ -158,6 +160,12 @@ pub enum Statement {
     IfDestinationTranslated,
     /// The same, in the only form that `iptables` can list.
     IfIptablesSeesDnat,
+    /// Goes on only if the packet's mark has all these bits, in a form that every `iptables` can list.
+    IfIptablesSeesMark(u32),
+    /// Sets these bits of the packet's mark.
+    Mark(u32),
+    /// Clears these bits of the packet's mark.
+    Unmark(u32),
     /// Goes on only if the packet's flow has had an answer, or the packet is an error about a flow.
     IfEstablished,
     /// Adds the fields to the named set of [`SetKind::Recent`](super::SetKind::Recent), and goes on unless it is full.
@@ -230,6 +238,9 @@ impl Test {
             Self::OutputLinkPrefix(prefix) => write!(f, "oifname {operator}{:?}", format!("{prefix}*")),
             Self::FrameForHost => write!(f, "meta pkttype {operator}host"),
             Self::ForeignSource => write!(f, "fib saddr . iif oif {operator}0"),
+            Self::Marked(bits) => {
+                write!(f, "meta mark & {bits:#x} {}{bits:#x}", if operator.is_empty() { "== " } else { operator })
+            }
             Self::VxlanId(id) => write!(f, "@th,96,24 {operator}{id}"),
             Self::Member(fields, set) => write!(f, "{} {operator}@{set}", Joined(fields, " . ")),
             Self::LocalDestination => write!(f, "fib daddr type {operator}local"),
@@ -244,6 +255,9 @@ impl fmt::Display for Statement {
             Self::Unless(test) => test.print("!= ", f),
             Self::IfDestinationTranslated => f.write_str("ct status dnat"),
             Self::IfIptablesSeesDnat => f.write_str("ct state dnat"),
+            Self::IfIptablesSeesMark(bits) => Test::Marked(*bits).print("", f),
+            Self::Mark(bits) => write!(f, "meta mark set meta mark | {bits:#x}"),
+            Self::Unmark(bits) => write!(f, "meta mark set meta mark & {:#x}", !bits),
             Self::IfEstablished => f.write_str("ct state established,related"),
             Self::Remember(fields, set) => write!(f, "add @{set} {{ {} }}", Joined(fields, " . ")),
             Self::Untrack => f.write_str("notrack"),

@@ -26,6 +26,7 @@ enum Change<'a> {
     FlushChain(&'a str),
     DeleteChain(&'a str),
     AddRule { chain: &'a str, rule: &'a Rule },
+    InsertRule { chain: &'a str, rule: &'a Rule },
     DeleteRule { chain: &'a str, handle: u64 },
     CreateElements { set: &'a str, elements: &'a [Element] },
     DeleteElements { set: &'a str, elements: &'a [Element] },
@@ -59,6 +60,16 @@ impl<'a> Transaction<'a> {
     /// Adds a rule at the end of a chain.
     pub fn append_rule(&mut self, table: Table, chain: &'a str, rule: &'a Rule) {
         self.push(table, [Change::AddRule { chain, rule }]);
+    }
+
+    /// Adds a rule at the start of a chain.
+    pub fn insert_rule(&mut self, table: Table, chain: &'a str, rule: &'a Rule) {
+        self.push(table, [Change::InsertRule { chain, rule }]);
+    }
+
+    /// Makes a chain, and its table, where they are missing. It neither adds nor removes a rule.
+    pub fn add_chain(&mut self, table: Table, chain: &'a Chain) {
+        self.push(table, [Change::AddTable, Change::AddChain(chain)]);
     }
 
     /// Deletes a chain with its rules. It is an error if it is missing, or if anything still leads to it.
@@ -137,6 +148,7 @@ impl Change<'_> {
             Self::AddChain(_) => (wire::NEW_CHAIN, flag::CREATE),
             Self::DeleteChain(_) => (wire::DEL_CHAIN, 0),
             Self::AddRule { .. } => (wire::NEW_RULE, flag::CREATE | flag::APPEND),
+            Self::InsertRule { .. } => (wire::NEW_RULE, flag::CREATE),
             Self::FlushChain(_) | Self::DeleteRule { .. } => (wire::DEL_RULE, 0),
             Self::CreateElements { .. } => (wire::NEW_ELEMENTS, flag::CREATE | flag::EXCLUSIVE),
             Self::DeleteElements { .. } => (wire::DEL_ELEMENTS, 0),
@@ -149,7 +161,7 @@ impl Change<'_> {
             Self::AddChain(chain) => encode_chain(&mut message, chain),
             Self::FlushChain(chain) => _ = message.text(wire::RULE_CHAIN, chain),
             Self::DeleteChain(chain) => _ = message.text(wire::CHAIN_NAME, chain),
-            Self::AddRule { chain, rule } => {
+            Self::AddRule { chain, rule } | Self::InsertRule { chain, rule } => {
                 message.text(wire::RULE_CHAIN, chain);
                 message.nest(wire::RULE_EXPRESSIONS, |list| expression::compile(rule, table.family, list));
                 wire::put_comment(&mut message, wire::RULE_USERDATA, &rule.comment());
@@ -216,6 +228,7 @@ impl fmt::Display for Line<'_> {
             Change::FlushChain(chain) => write!(f, "flush chain {table} {chain}"),
             Change::DeleteChain(chain) => write!(f, "delete chain {table} {chain}"),
             Change::AddRule { chain, rule } => write!(f, "add rule {table} {chain} {rule}"),
+            Change::InsertRule { chain, rule } => write!(f, "insert rule {table} {chain} {rule}"),
             Change::DeleteRule { chain, handle } => write!(f, "delete rule {table} {chain} handle {handle}"),
             Change::CreateElements { set, elements } => {
                 write!(f, "create element {table} {set} {{ {} }}", Joined(elements, ", "))

@@ -41,6 +41,7 @@ pub const EXPRESSION_NAME: u16 = 1;
 pub const EXPRESSION_DATA: u16 = 2;
 pub const IMMEDIATE_REGISTER: u16 = 1;
 pub const IMMEDIATE_DATA: u16 = 2;
+pub const COMPARE_DATA: u16 = 3;
 pub const COUNTER_PACKETS: u16 = 2;
 pub const MATCH_NAME: u16 = 1;
 pub const MATCH_INFO: u16 = 3;

@@ -4,30 +4,32 @@ use std::fmt;
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::{
-    IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_EXT_MASK, IFLA_GROUP, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND,
+    IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_EXT_MASK, IFLA_GROUP, IFLA_IFALIAS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND,
     IFLA_INFO_SLAVE_DATA, IFLA_INFO_SLAVE_KIND, IFLA_LINK, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, IFLA_NET_NS_FD,
-    IFLA_OPERSTATE, RTM_DELLINK, RTM_GETLINK, RTM_NEWLINK,
+    IFLA_OPERSTATE, IFLA_TXQLEN, RTM_DELLINK, RTM_GETLINK, RTM_NEWLINK,
 };
 
 use super::Rtnl;
 use super::bridge::PortFlags;
 use super::settings::Ipv4Setting;
 use crate::error::{Attempt, Result};
-use crate::netlink::{Message, Payload, flag};
+use crate::netlink::{Message, Payload};
 use crate::{Mac, Namespace, Vxlan};
 
-const IFINFOMSG_BYTES: usize = 16;
+pub(super) const IFINFOMSG_BYTES: usize = 16;
 const IFF_UP: u32 = libc::IFF_UP as u32;
 const IFF_LOOPBACK: u32 = libc::IFF_LOOPBACK as u32;
 const IFF_POINTOPOINT: u32 = libc::IFF_POINTOPOINT as u32;
 const IFF_PROMISC: u32 = libc::IFF_PROMISC as u32;
+const IFF_ALLMULTI: u32 = libc::IFF_ALLMULTI as u32;
 const IFF_RUNNING: u32 = libc::IFF_RUNNING as u32;
 const IFF_LOWER_UP: u32 = libc::IFF_LOWER_UP as u32;
 const IF_OPER_UNKNOWN: u8 = 0;
 const IF_OPER_UP: u8 = 6;
 const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
-const VETH_INFO_PEER: u16 = 1;
-const IFLA_BR_VLAN_FILTERING: u16 = 7;
+/// Macvlan, ipvlan, vlan and vrf all have their main setting under this number.
+pub(super) const IFLA_VARIANT: u16 = 1;
+pub(super) const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_INET6_FLAGS: u16 = 1;
 const IFLA_INET6_CONF: u16 = 2;
 const IF_RA_RCVD: u32 = 0x20;
@@ -70,6 +72,12 @@ pub struct Link {
     pub mac: Option<Mac>,
     /// Its MTU.
     pub mtu: u32,
+    /// The length of its transmit queue.
+    pub queue_length: u32,
+    /// Its free-text description; empty if it has none.
+    pub alias: String,
+    /// The mode of a macvlan or ipvlan, the tag of a vlan, or the table of a vrf.
+    pub variant: Option<u32>,
     /// The index of the bridge or bond that it is a port of.
     pub master: Option<u32>,
     /// The index of a veth's other end or of a parent link, in that link's namespace.
@@ -121,6 +129,11 @@ impl Link {
         self.flags & IFF_PROMISC != 0
     }
 
+    /// Whether it has been set to receive every multicast.
+    pub fn takes_all_multicast(&self) -> bool {
+        self.flags & IFF_ALLMULTI != 0
+    }
+
     /// Whether it has one peer only, as a VPN's link does.
     pub fn is_point_to_point(&self) -> bool {
         self.flags & IFF_POINTOPOINT != 0
@@ -140,6 +153,13 @@ impl Link {
             id: LinkId { index: message.u32_at(4)?, name: attributes.get(IFLA_IFNAME)?.text() },
             mac: attributes.get(IFLA_ADDRESS).and_then(|address| address.0.try_into().ok()).map(Mac),
             mtu: attributes.get(IFLA_MTU)?.u32()?,
+            queue_length: attributes.get(IFLA_TXQLEN).and_then(Payload::u32).unwrap_or(0),
+            alias: attributes.get(IFLA_IFALIAS).map(Payload::text).unwrap_or_default(),
+            variant: info.descend(&[IFLA_INFO_DATA, IFLA_VARIANT]).and_then(|value| match kind.as_str() {
+                "macvlan" | "vrf" => value.u32(),
+                "ipvlan" | "vlan" => value.u16_at(0).map(u32::from),
+                _ => None,
+            }),
             master: attributes.get(IFLA_MASTER).and_then(Payload::u32),
             peer: attributes.get(IFLA_LINK).and_then(Payload::u32),
             port: info.get(IFLA_INFO_SLAVE_DATA).filter(|_| is_bridge_port).map(PortFlags::parse),
@@ -170,44 +190,6 @@ impl LinkIpv6 {
     }
 }
 
-/// A link to be made.
-#[derive(Clone, Copy, Debug)]
-pub struct NewLink<'a> {
-    /// Its name.
-    pub name: &'a str,
-    /// Its driver, with that driver's settings.
-    pub kind: LinkKind<'a>,
-    /// Its settings from the first moment.
-    pub settings: LinkChange,
-}
-
-/// The driver of a new link.
-#[derive(Clone, Copy, Debug)]
-pub enum LinkKind<'a> {
-    /// A bridge.
-    Bridge {
-        /// Whether it filters by VLAN.
-        filters_vlans: bool,
-    },
-    /// A device that queues redirected packets and hands them back.
-    Ifb,
-    /// One end of a pair. Both get the same MTU.
-    Veth(VethPeer<'a>),
-    /// A tunnel.
-    Vxlan(Vxlan),
-}
-
-/// The other end of a new veth. It starts down.
-#[derive(Clone, Copy, Debug)]
-pub struct VethPeer<'a> {
-    /// Its name.
-    pub name: &'a str,
-    /// Its Ethernet address.
-    pub mac: Mac,
-    /// Where it is born, if not beside the first end. Moving it afterwards would cost thirty times as much.
-    pub namespace: Option<&'a Namespace>,
-}
-
 /// Settings to apply to a link; `None` leaves one as it is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LinkChange {
@@ -219,19 +201,31 @@ pub struct LinkChange {
     pub mac: Option<Mac>,
     /// The MTU.
     pub mtu: Option<u32>,
-    /// The index of a bridge to join.
+    /// The index of a bridge or vrf to join, or 0 to leave one.
     pub master: Option<u32>,
+    /// Whether to receive every multicast.
+    pub all_multicast: Option<bool>,
+    /// The length of the transmit queue.
+    pub queue_length: Option<u32>,
 }
 
 impl LinkChange {
     /// Brings a link up, and nothing else.
-    pub const UP: Self = Self { up: Some(true), promiscuous: None, mac: None, mtu: None, master: None };
+    pub const UP: Self = Self {
+        up: Some(true),
+        promiscuous: None,
+        mac: None,
+        mtu: None,
+        master: None,
+        all_multicast: None,
+        queue_length: None,
+    };
     /// Takes a link down, and nothing else.
     pub const DOWN: Self = Self { up: Some(false), ..Self::UP };
 
-    fn request(&self, flags: u16, index: u32) -> Message {
+    pub(super) fn request(&self, flags: u16, index: u32) -> Message {
         let (mut wanted, mut mask) = (0, 0);
-        for (bit, setting) in [(IFF_UP, self.up), (IFF_PROMISC, self.promiscuous)] {
+        for (bit, setting) in [(IFF_UP, self.up), (IFF_PROMISC, self.promiscuous), (IFF_ALLMULTI, self.all_multicast)] {
             mask |= setting.map_or(0, |_| bit);
             wanted |= if setting == Some(true) { bit } else { 0 };
         }
@@ -239,49 +233,12 @@ impl LinkChange {
         if let Some(mac) = self.mac {
             request.bytes(IFLA_ADDRESS, &mac.0);
         }
-        if let Some(mtu) = self.mtu {
-            request.u32(IFLA_MTU, mtu);
-        }
-        if let Some(master) = self.master {
-            request.u32(IFLA_MASTER, master);
+        for (kind, value) in [(IFLA_MTU, self.mtu), (IFLA_MASTER, self.master), (IFLA_TXQLEN, self.queue_length)] {
+            if let Some(value) = value {
+                request.u32(kind, value);
+            }
         }
         request
-    }
-}
-
-impl LinkKind<'_> {
-    fn name(&self) -> &'static str {
-        match self {
-            Self::Bridge { .. } => "bridge",
-            Self::Ifb => "ifb",
-            Self::Veth(_) => "veth",
-            Self::Vxlan(_) => "vxlan",
-        }
-    }
-
-    fn encode(&self, mtu: Option<u32>, request: &mut Message) {
-        request.nest(IFLA_LINKINFO, |info| {
-            info.text(IFLA_INFO_KIND, self.name()).nest(IFLA_INFO_DATA, |data| match self {
-                Self::Bridge { filters_vlans: true } => _ = data.u8(IFLA_BR_VLAN_FILTERING, 1),
-                Self::Veth(peer) => peer.encode(mtu, data),
-                Self::Vxlan(tunnel) => tunnel.encode(data),
-                Self::Bridge { .. } | Self::Ifb => {}
-            });
-        });
-    }
-}
-
-impl VethPeer<'_> {
-    fn encode(&self, mtu: Option<u32>, data: &mut Message) {
-        data.nest(VETH_INFO_PEER, |peer| {
-            peer.raw(&[0; IFINFOMSG_BYTES]).text(IFLA_IFNAME, self.name).bytes(IFLA_ADDRESS, &self.mac.0);
-            if let Some(mtu) = mtu {
-                peer.u32(IFLA_MTU, mtu);
-            }
-            if let Some(namespace) = self.namespace {
-                peer.u32(IFLA_NET_NS_FD, namespace.as_fd().as_raw_fd().cast_unsigned());
-            }
-        });
     }
 }
 
@@ -292,6 +249,10 @@ pub(super) fn ifinfomsg(family: u8, index: u32, flags: u32, mask: u32) -> Vec<u8
 /// A request about the link with this index, or about none for 0.
 pub(super) fn about_link(kind: u16, index: u32) -> Message {
     Message::new(kind, 0, &ifinfomsg(0, index, 0, 0))
+}
+
+pub(super) fn put_namespace(request: &mut Message, namespace: &Namespace) {
+    request.u32(IFLA_NET_NS_FD, namespace.as_fd().as_raw_fd().cast_unsigned());
 }
 
 fn read_request(index: u32) -> Message {
@@ -326,26 +287,6 @@ impl Rtnl {
         self.0.dump(read_request(0), Link::parse).doing(|| "list the links".into())
     }
 
-    /// Makes a link. It is an error if the name is taken.
-    pub fn create_link(&self, link: &NewLink<'_>) -> Result<Link> {
-        let mut request = link.settings.request(flag::CREATE | flag::EXCLUSIVE, 0);
-        link.kind.encode(link.settings.mtu, request.text(IFLA_IFNAME, link.name));
-        self.0.execute(request).doing(|| format!("create {} {:?}", link.kind.name(), link.name))?;
-        self.existing_link(link.name)
-    }
-
-    /// Whether the kernel has, or can load, a driver of Ethernet links. Nothing is created.
-    pub fn has_driver(&self, kind: &str) -> Result<bool> {
-        // Each of them refuses this address, and so shows that it exists.
-        let mut request = LinkChange::default().request(flag::CREATE | flag::EXCLUSIVE, 0);
-        request.bytes(IFLA_ADDRESS, &[0]).nest(IFLA_LINKINFO, |info| _ = info.text(IFLA_INFO_KIND, kind));
-        match self.0.execute(request).doing(|| format!("look for the link driver {kind}")) {
-            Err(error) if error.is_unsupported() => Ok(false),
-            Err(error) if error.errno() != libc::EINVAL => Err(error),
-            _ => Ok(true),
-        }
-    }
-
     /// Changes a link's settings.
     pub fn change_link(&self, link: &LinkId, change: LinkChange) -> Result<()> {
         self.0.execute(change.request(0, link.index)).doing(|| match change {
@@ -355,11 +296,19 @@ impl Rtnl {
         })
     }
 
-    /// Makes a bridge filter by VLAN.
-    pub fn filter_vlans(&self, bridge: &LinkId) -> Result<()> {
-        let mut request = about_link(RTM_NEWLINK, bridge.index);
-        LinkKind::Bridge { filters_vlans: true }.encode(None, &mut request);
-        self.0.execute(request).doing(|| format!("turn on VLAN filtering on bridge {bridge}"))
+    /// Renames a link that is down.
+    pub fn rename_link(&self, link: &LinkId, name: &str) -> Result<()> {
+        let mut request = about_link(RTM_NEWLINK, link.index);
+        request.text(IFLA_IFNAME, name);
+        self.0.execute(request).doing(|| format!("rename link {link} to {name:?}"))
+    }
+
+    /// Moves a link to `namespace` and gives it a name and an alias there, in one request. It arrives down, and
+    /// without its addresses.
+    pub fn move_link(&self, link: &LinkId, namespace: &Namespace, name: &str, alias: &str) -> Result<()> {
+        let mut request = about_link(RTM_NEWLINK, link.index);
+        put_namespace(request.text(IFLA_IFNAME, name).bytes(IFLA_IFALIAS, alias.as_bytes()), namespace);
+        self.0.execute(request).doing(|| format!("move link {link} to another namespace as {name:?}"))
     }
 
     /// Deletes links, of which any may be gone already. A veth takes its other end with it.

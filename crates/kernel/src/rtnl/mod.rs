@@ -5,8 +5,10 @@ pub mod bridge;
 pub mod link;
 pub mod main_table;
 pub mod neighbour;
+pub mod new_link;
 pub mod route;
 pub mod settings;
+pub mod source_rule;
 pub mod tc;
 pub mod vxlan;
 

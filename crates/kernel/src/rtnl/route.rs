@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use libc::{
     RT_SCOPE_HOST, RT_SCOPE_LINK, RT_SCOPE_UNIVERSE, RT_TABLE_MAIN, RTA_DST, RTA_GATEWAY, RTA_MULTIPATH, RTA_OIF,
-    RTA_PREFSRC, RTA_PRIORITY, RTA_TABLE, RTM_GETROUTE, RTM_NEWROUTE, RTN_LOCAL, RTN_UNICAST, RTPROT_BOOT,
+    RTA_PREFSRC, RTA_PRIORITY, RTA_TABLE, RTM_DELROUTE, RTM_GETROUTE, RTM_NEWROUTE, RTN_LOCAL, RTN_UNICAST,
+    RTPROT_BOOT, RTPROT_UNSPEC,
 };
 use rustix::io::Errno;
 
@@ -56,6 +57,30 @@ impl Route {
     /// A route to the one address at the other end of a link.
     pub fn to_peer(address: IpAddr) -> Self {
         Self { scope: RT_SCOPE_HOST, ..Self::new(address.into(), None) }
+    }
+
+    fn request(&self, kind: u16, flags: u16, protocol: u8, link: &LinkId) -> Message {
+        let family = IpFamily::of(self.destination.addr());
+        let header = [family.number(), self.destination.prefix_len(), 0, 0, 0, protocol, self.scope, RTN_UNICAST];
+        let mut request = Message::new(kind, flags, &header);
+        request.raw(&[0; 4]).address(RTA_DST, self.destination.addr());
+        request.u32(RTA_OIF, link.index).u32(RTA_TABLE, self.table);
+        if let Some(gateway) = self.gateway {
+            let gateway_family = IpFamily::of(gateway);
+            if gateway_family == family {
+                request.address(RTA_GATEWAY, gateway);
+            } else {
+                let number = u16::from(gateway_family.number()).to_ne_bytes();
+                request.bytes(RTA_VIA, &[&number[..], &crate::family::octets(gateway)].concat());
+            }
+        }
+        if let Some(source) = self.source {
+            request.address(RTA_PREFSRC, source);
+        }
+        if let Some(metric) = self.metric {
+            request.u32(RTA_PRIORITY, metric);
+        }
+        request
     }
 
     /// One route for each next hop of the message that goes through `link`.
@@ -124,27 +149,20 @@ impl Rtnl {
 
     /// Adds a route after any others to the same destination, unless this very route exists.
     pub fn add_route(&self, link: &LinkId, route: &Route) -> Result<()> {
-        let family = IpFamily::of(route.destination.addr());
-        let header = [family.number(), route.destination.prefix_len(), 0, 0, 0, RTPROT_BOOT, route.scope, RTN_UNICAST];
-        let mut request = Message::new(RTM_NEWROUTE, flag::CREATE | flag::APPEND, &header);
-        request.raw(&[0; 4]).address(RTA_DST, route.destination.addr());
-        request.u32(RTA_OIF, link.index).u32(RTA_TABLE, route.table);
-        if let Some(gateway) = route.gateway {
-            let gateway_family = IpFamily::of(gateway);
-            if gateway_family == family {
-                request.address(RTA_GATEWAY, gateway);
-            } else {
-                let number = u16::from(gateway_family.number()).to_ne_bytes();
-                request.bytes(RTA_VIA, &[&number[..], &crate::family::octets(gateway)].concat());
-            }
-        }
-        if let Some(source) = route.source {
-            request.address(RTA_PREFSRC, source);
-        }
-        if let Some(metric) = route.metric {
-            request.u32(RTA_PRIORITY, metric);
-        }
+        let request = route.request(RTM_NEWROUTE, flag::CREATE | flag::APPEND, RTPROT_BOOT, link);
         self.0.execute(request).or_existing().doing(|| format!("add route {route} on link {link}"))
+    }
+
+    /// Removes a route, if it exists.
+    pub fn delete_route(&self, link: &LinkId, route: &Route) -> Result<()> {
+        let removal = self.0.execute(route.request(RTM_DELROUTE, 0, RTPROT_UNSPEC, link));
+        removal.or_missing().map(drop).doing(|| format!("remove route {route} from link {link}"))
+    }
+
+    /// The number of every table that has a route, with repeats.
+    pub fn tables_with_routes(&self) -> Result<Vec<u32>> {
+        let table = |message: Payload<'_>| message.after(RTMSG_BYTES).get(RTA_TABLE)?.u32();
+        self.0.dump(Message::new(RTM_GETROUTE, 0, &[0; RTMSG_BYTES]), table).doing(|| "list the routes".into())
     }
 
     /// Looks an address up in the routing tables.

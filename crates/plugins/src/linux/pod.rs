@@ -4,7 +4,7 @@ use cni::{Attachment, Code};
 use kernel::{Link, Namespace, Rtnl};
 use store::{Error, Result};
 
-use crate::call::Call;
+use crate::call::{Call, invalid};
 
 /// A pod's network namespace, and a socket in it.
 pub struct Pod {
@@ -42,6 +42,12 @@ impl Pod {
     /// Runs `work` inside the pod, which settings in `/proc/sys` need.
     pub fn inside<T>(&self, work: impl FnOnce() -> kernel::Result<T>) -> Result<T> {
         Ok(self.namespace.enter_from(&self.host, work)??)
+    }
+
+    /// For a chained plugin: the interface that an earlier one has made.
+    pub fn interface(&self, ifname: &str) -> Result<Link> {
+        let cure = "list this plugin after the one that makes it";
+        self.rtnl.link(ifname)?.ok_or_else(|| invalid(format!("the pod has no interface {ifname}; {cure}")))
     }
 
     /// The pod's veth `ifname` and its other end, if that is among the links of `host`.

@@ -5,14 +5,15 @@ use ipnet::IpNet;
 use kernel::{AddressOptions, IpFamily, Route, Rtnl};
 use store::Result;
 
+use crate::system::addressing::{self, gateways};
 use crate::system::pod::{Pod, Veth};
-use crate::system::veth::{self, Wiring, gateways};
+use crate::system::veth::Wiring;
 use crate::system::{forwarding, settle};
 
 /// Gives both ends of a new veth their addresses and routes.
 pub fn connect(wiring: &Wiring<'_>, result: &AddResult) -> Result<()> {
     let (host, link) = (wiring.host, &wiring.veth.host);
-    if veth::has_ipv6(result) { forwarding::ignore_advertisements(link) } else { forwarding::mute_ipv6(link) }?;
+    if addressing::has_ipv6(result) { forwarding::ignore_advertisements(link) } else { forwarding::mute_ipv6(link) }?;
     for (_, gateway) in gateways(result) {
         wiring.prepare_router(link, gateway)?;
         host.add_address(&link.id, gateway.into(), AddressOptions::default())?;
@@ -24,9 +25,9 @@ pub fn connect(wiring: &Wiring<'_>, result: &AddResult) -> Result<()> {
 
 /// For CHECK.
 pub fn verify(host: &Rtnl, pod: &Pod, veth: &Veth, result: &AddResult) -> Result<()> {
-    veth::verify_routes(&pod.rtnl, &veth.pod.id, &pod_routes(result))?;
-    veth::verify_addresses(host, &veth.host.id, gateways(result).map(|(_, gateway)| gateway.into()))?;
-    veth::verify_routes(host, &veth.host.id, &host_routes(result))?;
+    addressing::verify_routes(&pod.rtnl, &veth.pod.id, &pod_routes(result))?;
+    addressing::verify_addresses(host, &veth.host.id, gateways(result).map(|(_, gateway)| gateway.into()))?;
+    addressing::verify_routes(host, &veth.host.id, &host_routes(result))?;
     gateways(result).try_for_each(|(_, gateway)| forwarding::verify(host, IpFamily::of(gateway)))
 }
 
@@ -42,6 +43,6 @@ fn pod_routes(result: &AddResult) -> Vec<Route> {
         routes.push(Route { source, ..Route::on_link(IpNet::from(gateway)) });
         routes.push(Route { source, ..Route::new(address, Some(gateway)) });
     }
-    routes.extend(veth::routes(result));
+    routes.extend(addressing::routes(result));
     routes
 }

@@ -1,8 +1,10 @@
 //! What the Linux plugins add to a [`Call`] and a [`Collector`].
 
-use cni::{AddResult, Attachment, Interface, Version};
+use std::path::PathBuf;
+
+use cni::{AddResult, Attachment, Code, Interface, Version};
 use kernel::Link;
-use store::{Entry, Feature, Key, Record, Result, Sandbox};
+use store::{Entry, Error, Feature, Key, Record, Result, Sandbox};
 
 use super::reference::{self, Whose};
 use crate::call::{Call, invalid};
@@ -29,6 +31,18 @@ impl Call<'_> {
             entry.forget();
         }
         Ok((entry, self.new_record(attachment)?))
+    }
+
+    /// Fails unless the kernel has, or can load, a driver of links.
+    pub fn require_driver(&self, kind: &str) -> Result<()> {
+        let cure = format!("load the module {kind}, or use a kernel that has it");
+        let lack = || Error::new(Code::KERNEL, format!("this kernel has no {kind} links; {cure}"));
+        self.node.rtnl()?.has_driver(kind)?.then_some(()).ok_or_else(lack)
+    }
+
+    /// The folder that the key `dataDir` names.
+    pub fn data_dir(&self, default: &'static str) -> PathBuf {
+        self.peek(&["dataDir"]).and_then(|path| path.as_str()).filter(|path| !path.is_empty()).unwrap_or(default).into()
     }
 
     /// A link as the result lists it.

@@ -19,6 +19,11 @@ use crate::ipam::Ipam;
 /// The names under which the program is a plugin.
 pub const NAMES: &[&str] = &["host-local", "win-bridge", "win-overlay"];
 
+/// No plugin here has a command line.
+pub fn run_command(_: &str) -> Option<std::process::ExitCode> {
+    None
+}
+
 pub fn plugin(name: &str) -> Option<&'static dyn Verbs> {
     Some(match name {
         "win-bridge" => &Flavor::Bridge,

@@ -41,7 +41,7 @@ fn a_node_is_set_up_for_kubenet_and_kept_healthy() {
         let addresses = web::ready(&cluster, pod);
         let outside = cluster.host("outside").addresses()[0];
         let seen = retry("the pod gets out", || {
-            cluster.exec(pod, &format!("wget -qO- -T5 http://{outside}:{}/cgi-bin/who", web::PORT))
+            cluster.exec(pod, &format!("timeout 5 wget -qO- -Y off http://{outside}:{}/cgi-bin/who", web::PORT))
         });
         let source = if pod == "first" { node.addresses()[0] } else { addresses[0] };
         assert!(addresses.len() == 2 && seen.contains(&source.to_string()), "{addresses:?}: {seen}");

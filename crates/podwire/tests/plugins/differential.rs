@@ -13,6 +13,11 @@ pub fn tests() -> Vec<Test> {
         a_bridge_with_no_addresses,
         dual_stack_routed_links,
         results_of_old_versions,
+        a_macvlan_with_static_addresses,
+        a_tuned_and_firewalled_macvlan,
+        a_tap,
+        a_lent_link,
+        routing_by_source,
     ];
     tests.into_iter().map(|test| test.needs(Need::Reference)).collect()
 }
@@ -29,6 +34,11 @@ pub fn observe(host: &Host, pod: &Pod) -> Vec<String> {
     }
     let mut facts = vec![format!("result {result}"), format!("in pod {}", describe(&pod.link("eth0")))];
     facts.extend(pod.routes().iter().map(|route| format!("in pod {route}")));
+    facts.push(format!("in pod alias {}", pod.link("eth0")["ifalias"]));
+    facts.extend(["ip rule", "ip -6 rule"].map(|line| format!("in pod {}", pod.run(line))));
+    facts.extend(
+        ["ipv4/conf/eth0/arp_ignore", "core/somaxconn"].map(|name| format!("in pod {name} {}", pod.sysctl(name))),
+    );
     facts.extend(observe_host(host));
 
     for veth in host.link_names().iter().filter(|name| name.starts_with("veth")) {
@@ -60,6 +70,8 @@ fn describe(link: &Link) -> String {
         "mtu": link["mtu"],
         "up": link.is("UP"),
         "promiscuous": link.is("PROMISC"),
+        "all multicast": link.is("ALLMULTI"),
+        "settings": (["mode", "id", "user", "group", "multi_queue"].map(|key| &link["linkinfo"]["info_data"][key])),
         "master": link["master"],
         "hairpin": link["linkinfo"]["info_slave_data"]["hairpin"],
         "addresses": link.addresses(),
@@ -69,15 +81,22 @@ fn describe(link: &Link) -> String {
 }
 
 /// Compares the two hosts after ADD, and again after DEL.
-fn assert_equivalent(list: &Value, version: &str) {
+pub fn assert_equivalent(list: &Value, version: &str) {
+    assert_equivalent_after(|_| (), list, version);
+}
+
+/// As [`assert_equivalent`], on hosts that have been prepared. What `prepare` returns lives as long as its host.
+pub fn assert_equivalent_after<T>(prepare: impl Fn(&Host) -> T, list: &Value, version: &str) {
     let [theirs, ours] = [reference_host(), host()].map(|host| {
+        let _prepared = prepare(&host);
         let network = host.network(list.clone()).speaking(version);
         let pod = network.attach(demanding(host.pod("c0ffee01"), 8080));
         let mut facts = observe(&host, &pod);
         network.del(&pod).succeeds();
         facts.extend(observe_host(&host).iter().map(|fact| format!("after DEL {fact}")));
         // The kernel marks routes through a link without carrier some time after the event.
-        facts.iter().map(|fact| fact.replace(" linkdown", "")).collect::<Vec<_>>()
+        // And `sbr` of the reference says of its copies that the kernel made them.
+        facts.iter().map(|fact| fact.replace(" linkdown", "").replace(" proto kernel", "")).collect::<Vec<_>>()
     });
     let only_in =
         |one: &[String], other: &[String]| Vec::from_iter(one.iter().filter(|fact| !other.contains(fact)).cloned());
@@ -110,4 +129,33 @@ fn dual_stack_routed_links() {
 
 fn results_of_old_versions() {
     assert_equivalent(&list([bridge(json!({}))]), "0.2.0");
+}
+
+fn a_macvlan_with_static_addresses() {
+    let addresses = json!([{"address": "192.0.2.77/24", "gateway": "192.0.2.1"}, {"address": "2001:db8::77/64"}]);
+    let ipam = json!({"type": "static", "addresses": addresses, "routes": [{"dst": "0.0.0.0/0"}]});
+    let keys = json!({"mode": "vepa", "mtu": 1400, "ipam": ipam, "dns": {"nameservers": ["192.0.2.1"]}});
+    assert_equivalent(&list([on_segment("macvlan", keys)]), "1.0.0");
+}
+
+fn a_tuned_and_firewalled_macvlan() {
+    let tuning = json!({
+        "type": "tuning", "mtu": 1300, "promisc": true, "allmulti": true, "mac": "02:00:00:00:00:09",
+        "sysctl": {"net.core.somaxconn": "500", "net.ipv4.conf.IFNAME.arp_ignore": "1"},
+    });
+    assert_equivalent(&list([on_segment("macvlan", json!({})), tuning, json!({"type": "firewall"})]), "0.4.0");
+}
+
+fn a_tap() {
+    // Given an owner and a group, the reference ignores `mtu`.
+    let keys = json!({"owner": 107, "group": 108, "multiQueue": true, "ipam": ipam(&[V4_SUBNET])});
+    assert_equivalent(&list([on_segment("tap", keys)]), "1.0.0");
+}
+
+fn a_lent_link() {
+    assert_equivalent_after(add_spare_link, &list([on_segment("host-device", json!({"device": "spare0"}))]), "1.0.0");
+}
+
+fn routing_by_source() {
+    assert_equivalent(&list([on_segment("macvlan", json!({})), json!({"type": "sbr"})]), "1.0.0");
 }

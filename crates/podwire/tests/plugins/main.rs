@@ -5,8 +5,13 @@ mod bad_input;
 mod bandwidth;
 mod bridge;
 mod check;
+mod devices;
+mod dhcp;
 mod differential;
 mod failed_add;
+mod firewall;
+mod firewalld;
+mod flannel;
 mod gc;
 mod host_local;
 mod interop;
@@ -14,16 +19,20 @@ mod ipv6;
 mod leases;
 mod loopback;
 mod masquerade;
+mod podman;
 mod portmap;
 mod protocol;
 mod ptp;
 mod ruleset;
 mod runtimes;
+mod sbr;
+mod static_ipam;
 mod status;
 mod stock_kernel;
 mod support;
 mod takeover;
 mod teardown;
+mod tuning;
 
 use std::process::ExitCode;
 
@@ -38,8 +47,13 @@ fn main() -> ExitCode {
             bandwidth::tests(),
             bridge::tests(),
             check::tests(),
+            devices::tests(),
+            dhcp::tests(),
             differential::tests(),
             failed_add::tests(),
+            firewall::tests(),
+            firewalld::tests(),
+            flannel::tests(),
             gc::tests(),
             host_local::tests(),
             interop::tests(),
@@ -47,15 +61,19 @@ fn main() -> ExitCode {
             leases::tests(),
             loopback::tests(),
             masquerade::tests(),
+            podman::tests(),
             portmap::tests(),
             protocol::tests(),
             ptp::tests(),
             ruleset::tests(),
             runtimes::tests(),
+            sbr::tests(),
+            static_ipam::tests(),
             status::tests(),
             stock_kernel::tests(),
             takeover::tests(),
             teardown::tests(),
+            tuning::tests(),
         ],
     )
 }

@@ -26,7 +26,11 @@ fn every_plugin_lists_its_versions() {
         let answer = host.call("VERSION", plugin).send(&json!({"cniVersion": "1.1.0"})).succeeds();
         assert_eq!(answer["cniVersion"], "1.1.0");
         // Results before 0.3.0 name no interfaces, so bandwidth has nothing to shape in them.
-        let required = if plugin == "bandwidth" { &VERSIONS[2..] } else { &VERSIONS };
+        let required = match plugin {
+            "bandwidth" => &VERSIONS[2..],
+            "firewall" => &VERSIONS[4..],
+            _ => &VERSIONS,
+        };
         let required: Vec<Value> = required.iter().map(|&version| version.into()).collect();
         assert!(items(&answer["supportedVersions"]).ends_with(&required), "{plugin}: {answer}");
     }

@@ -5,7 +5,7 @@ use std::thread;
 use serde_json::{Value, json};
 use testkit::Family::{self, V4, V6};
 use testkit::Protocol::{Tcp, Udp};
-use testkit::harness::{Need, Test};
+use testkit::harness::Test;
 use testkit::{Host, Pod};
 
 use crate::support::*;
@@ -18,9 +18,8 @@ pub fn tests() -> Vec<Test> {
         gkes_list_works,
         kinds_list_works,
         the_hard_ways_configuration_works,
-        podmans_list_works_with_the_reference_firewall_and_tuning
-            .needs(Need::Reference)
-            .needs(Need::Program("iptables")),
+        podmans_list_works,
+        flannels_and_k3s_lists_work,
     ]
 }
 
@@ -129,8 +128,14 @@ fn the_hard_ways_configuration_works() {
     assert_works(&host(), include_str!("fixtures/hard-way.conf"), &[V4]);
 }
 
-fn podmans_list_works_with_the_reference_firewall_and_tuning() {
-    let host = host();
-    host.install_reference(&["firewall", "tuning"]);
-    assert_works(&host, include_str!("fixtures/podman.conflist"), &[V4]);
+fn podmans_list_works() {
+    assert_works(&host(), include_str!("fixtures/podman.conflist"), &[V4]);
+}
+
+fn flannels_and_k3s_lists_work() {
+    for fixture in [include_str!("fixtures/flannel.conflist"), include_str!("fixtures/k3s.conflist")] {
+        let host = host();
+        host.write("/run/flannel/subnet.env", SUBNET_ENV);
+        assert_works(&host, fixture, &[V4]);
+    }
 }

@@ -16,7 +16,10 @@ pub fn tests() -> Vec<Test> {
 
 fn every_plugin_is_ready_on_a_fresh_node() {
     let host = host();
-    let plugins = Host::PLUGINS.map(|name| ptp(json!({"type": name})));
+    // These need a daemon, a file or a driver, and have tests of their own.
+    let needy = ["dhcp", "flannel", "dummy", "ipvlan", "vlan", "vrf"];
+    let names = Host::PLUGINS.into_iter().filter(|name| !needy.contains(name));
+    let plugins = names.map(|name| ptp(json!({"type": name})));
     assert_eq!(host.network(list(plugins)).status().succeeds(), Value::Null);
     host.assert_clean();
     assert!(!host.has_link("cni0"));

@@ -1,4 +1,4 @@
-//! VLANs and SCTP, which small kernels leave out and distributions' kernels have.
+//! VLANs, SCTP and some types of link, which small kernels leave out and distributions' kernels have.
 
 use serde_json::{Value, json};
 use testkit::Family::{V4, V6};
@@ -6,6 +6,7 @@ use testkit::Protocol::Sctp;
 use testkit::harness::{Need, Test};
 use testkit::{Host, Pod, items, text};
 
+use crate::differential::assert_equivalent;
 use crate::support::*;
 
 pub fn tests() -> Vec<Test> {
@@ -15,6 +16,10 @@ pub fn tests() -> Vec<Test> {
         a_port_carries_the_vlans_that_its_keys_name.needs(Need::VlanFiltering),
         a_trunk_carries_tagged_frames.needs(Need::VlanFiltering),
         an_sctp_port_can_be_published.needs(Need::Sctp),
+        ipvlan_pods_share_the_uplink.needs(Need::Driver("ipvlan")),
+        a_vlan_pod_has_its_tag_to_itself.needs(Need::Driver("vlan")),
+        a_vrf_takes_interfaces_with_their_routes_and_goes_with_the_last.needs(Need::Driver("vrf")),
+        these_links_are_as_the_reference_makes_them.needs(Need::Driver("ipvlan")).needs(Need::Reference),
     ]
 }
 
@@ -87,4 +92,74 @@ fn an_sctp_port_can_be_published() {
         let client = host.outside_address(family);
         assert_eq!(host.outside.dial(Sctp, host.address(family), 3868).from(client, 0).arrives(&pod, 868), client);
     }
+}
+
+fn ipvlan_pods_share_the_uplink() {
+    let host = host();
+    let network = host.network(list([on_segment("ipvlan", json!({}))]));
+    let (a, b) = (network.start("a"), network.start("b"));
+    for family in [V4, V6] {
+        assert_eq!(a.reaches(&host.outside, host.outside_address(family)), a.address(family));
+        a.reaches(&b, b.address(family));
+    }
+    network.check(&a).succeeds();
+    host.network(list([on_segment("ipvlan", json!({"mode": "l3"}))])).check(&a).fails(code::MISMATCH, &["ipvlan"]);
+
+    let chained = host.pod("chained");
+    let earlier =
+        json!({"cniVersion": "1.1.0", "interfaces": [{"name": "uplink"}], "ips": [{"address": "192.0.2.50/24"}]});
+    host.call("ADD", "ipvlan")
+        .about(&chained)
+        .send(&request(json!({"type": "ipvlan", "prevResult": earlier})))
+        .succeeds();
+    host.outside.reaches(&chained, ip("192.0.2.50"));
+    network.gc(&[]).succeeds();
+    assert!(![a, b, chained].iter().any(|pod| pod.has_link("eth0")));
+    host.assert_clean();
+}
+
+fn a_vlan_pod_has_its_tag_to_itself() {
+    let host = host();
+    host.outside.run("ip link add link downlink name tagged up type vlan id 7");
+    host.outside.run("ip address add 10.80.0.1/24 dev tagged");
+    let network =
+        host.network(list([json!({"type": "vlan", "master": "uplink", "vlanId": 7, "ipam": ipam(&[V4_SUBNET])})]));
+    let pod = network.start("a");
+    pod.reaches(&host.outside, ip("10.80.0.1"));
+    network.add(&host.pod("b")).fails(code::CONFLICT, &["VLAN 7", "macvlan"]);
+    network.check(&pod).succeeds();
+    network.del(&pod).succeeds();
+    host.assert_clean();
+}
+
+fn a_vrf_takes_interfaces_with_their_routes_and_goes_with_the_last() {
+    let host = host();
+    let vrf = |table| json!({"type": "vrf", "vrfname": "blue", "table": table});
+    let routed = host.network(list([ptp(json!({})), vrf(0)]));
+    let dummy = |table| {
+        host.network(list([on_segment("dummy", json!({"ipam": ipam(&["10.81.0.0/24"])})), vrf(table)])).named("second")
+    };
+    let first = routed.start("a");
+    for (family, address) in [("-4", host.address(V4)), ("-6", host.address(V6))] {
+        assert!(first.run(&format!("ip {family} route get {address} vrf blue")).contains("dev eth0"));
+    }
+    let second = first.interface("eth1");
+    dummy(9).add(&second).fails(code::CONFLICT, &["has table 1"]);
+    dummy(9).del(&second).succeeds();
+    routed.check(&first).succeeds();
+
+    let second = dummy(1).attach(second);
+    routed.del(&first).succeeds();
+    dummy(1).check(&second).succeeds();
+    dummy(1).del(&second).succeeds();
+    assert_eq!(first.link_names(), ["lo"]);
+    host.assert_clean();
+}
+
+fn these_links_are_as_the_reference_makes_them() {
+    let vrf = json!({"type": "vrf", "vrfname": "blue"});
+    assert_equivalent(&list([on_segment("ipvlan", json!({"mode": "l3s", "mtu": 1400}))]), "1.0.0");
+    assert_equivalent(&list([on_segment("vlan", json!({"master": "uplink", "vlanId": 7}))]), "1.0.0");
+    let without_routes = json!({"ipam": {"type": "host-local", "subnet": V4_SUBNET}});
+    assert_equivalent(&list([on_segment("dummy", without_routes), vrf]), "1.0.0");
 }

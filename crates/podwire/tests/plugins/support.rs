@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use testkit::Family::{V4, V6};
 use testkit::Protocol::Tcp;
+use testkit::daemon::Daemon;
 use testkit::{Host, Pod, items, text};
 
 pub const V4_SUBNET: &str = "10.80.0.0/24";
@@ -46,7 +47,9 @@ pub fn install_ours(host: &Host) {
 /// A host with the reference plugins, which speak no version after 1.0.0.
 pub fn reference_host() -> Host {
     let host = Host::start();
-    host.install_reference(&["loopback", "host-local", "bridge", "ptp", "portmap", "bandwidth"]);
+    host.install_reference(&Vec::from_iter(
+        Host::PLUGINS.into_iter().filter(|name| !["podwire", "flannel"].contains(name)),
+    ));
     host
 }
 
@@ -93,6 +96,32 @@ pub fn portmap(keys: Value) -> Value {
 pub fn bandwidth(keys: Value) -> Value {
     merge(json!({"type": "bandwidth", "capabilities": {"bandwidth": true}}), keys)
 }
+
+/// A link of the type `kind` on the uplink's own segment, but for `keys`.
+pub fn on_segment(kind: &str, keys: Value) -> Value {
+    let range = |subnet, start| json!([{"subnet": subnet, "rangeStart": start}]);
+    let ranges = [range("192.0.2.0/24", "192.0.2.100"), range("2001:db8::/64", "2001:db8::100")];
+    let routes = json!([{"dst": "0.0.0.0/0"}, {"dst": "10.9.0.0/16", "gw": "192.0.2.9"}, {"dst": "::/0"}]);
+    merge(json!({"type": kind, "ipam": {"type": "host-local", "ranges": ranges, "routes": routes}}), keys)
+}
+
+/// Gives the host a link `spare0` to lend, whose other end is `spare1` outside.
+pub fn add_spare_link(host: &Host) {
+    host.sh("ip link add spare0 address 02:00:00:00:00:07 type veth peer name spare1 netns outside; ip -n outside link set spare1 up");
+}
+
+/// Starts a program on the host.
+pub fn spawn<'a>(host: &Host, program: &str, args: impl IntoIterator<Item = &'a str>) -> Daemon {
+    Daemon::start(host, host.command(program).args(args))
+}
+
+/// Lets a test write under the host's `/etc`, and not the machine's.
+pub fn cover_etc(host: &Host) {
+    host.sh("mkdir /run/etc /run/etc.work; mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc.work etc /etc");
+}
+
+pub const SUBNET_ENV: &str =
+    "FLANNEL_NETWORK=10.42.0.0/16\nFLANNEL_SUBNET=10.42.7.1/24\nFLANNEL_MTU=1450\nFLANNEL_IPMASQ=true\n";
 
 /// A bridge with every feature that leaves something on the host.
 pub fn full_bridge() -> Value {

@@ -9,6 +9,7 @@ const BRIDGE: &str = "bridge isGateway isDefaultGateway forceAddress hairpinMode
     preserveDefaultVlan macspoofchk enabledad disableContainerInterface portIsolation";
 const PORTMAP: &str = "snat masqAll markMasqBit externalSetMarkChain conditionsV4 conditionsV6 backend";
 const BANDWIDTH: &str = "ingressRate ingressBurst egressRate egressBurst";
+const PARENT: &str = "master mtu linkInContainer";
 const RANGE: &str = "subnet rangeStart rangeEnd gateway";
 pub const CAPABILITIES: &str = "portMappings bandwidth ipRanges ips mac dns infinibandGUID deviceID aliases cgroupPath \
     io.kubernetes.cri.pod-annotations";
@@ -26,6 +27,15 @@ pub fn of_plugin(kind: &str) -> Option<Keys> {
         "podwire" => &[EVERY_PLUGIN, VETH, BRIDGE, PORTMAP, BANDWIDTH],
         "firewall" => &[EVERY_PLUGIN, "backend iptablesAdminChainName firewalldZone ingressPolicy"],
         "tuning" => &[EVERY_PLUGIN, "sysctl mac mtu txQLen promisc allmulti dataDir"],
+        "dummy" => &[EVERY_PLUGIN],
+        "flannel" => &[EVERY_PLUGIN, "subnetFile dataDir delegate"],
+        "host-device" => &[EVERY_PLUGIN, "device hwaddr kernelpath pciBusID"],
+        "ipvlan" => &[EVERY_PLUGIN, PARENT, "mode"],
+        "macvlan" => &[EVERY_PLUGIN, PARENT, "mode mac bcqueuelen"],
+        "sbr" => &[EVERY_PLUGIN, "table gateways addSourceHints"],
+        "tap" => &[EVERY_PLUGIN, "multiQueue mtu mac owner group selinuxContext bridge"],
+        "vlan" => &[EVERY_PLUGIN, PARENT, "vlanId"],
+        "vrf" => &[EVERY_PLUGIN, "vrfname table"],
         _ => return None,
     })
 }
@@ -37,6 +47,11 @@ pub fn under(key: &str, parent: &Value) -> Option<Keys> {
         "ipam" if matches!(ipam(), Some("host-local" | "podwire")) => {
             &["type name ranges routes resolvConf dataDir", RANGE]
         }
+        "ipam" if ipam() == Some("static") => &["type addresses routes dns"],
+        "ipam" if ipam() == Some("dhcp") => &["type daemonSocketPath provide request priority"],
+        "addresses" => &["address gateway"],
+        "provide" => &["option value fromArg"],
+        "request" => &["option skipDefault"],
         "ranges" => &[RANGE],
         "routes" => &["dst gw priority table scope mtu advmss"],
         "dns" => &["nameservers domain search options"],

@@ -1,6 +1,9 @@
 //! Linux.
 
 mod agent;
+mod dbus;
+mod device;
+mod firewalld;
 mod index;
 mod node;
 mod rules;
@@ -13,10 +16,11 @@ use std::path::Path;
 
 pub use agent::{ADMITTED, Question};
 use cni::Code;
+pub use firewalld::Firewalld;
 pub(crate) use index::Index;
 pub(crate) use kernel::Error as SystemError;
 pub(crate) use node::Handles;
-pub use rules::{Feature, TABLES};
+pub use rules::{Feature, PASSAGE_MARK, TABLES};
 pub use sandbox::Sandbox;
 
 use crate::lock::{self, Claim, Wait};

@@ -37,6 +37,8 @@ impl Node {
     /// afterwards: an address must not be handed out while anything still answers to it.
     pub fn dismantle(&self, record: &Record) -> Result<()> {
         self.remove_rules(record, Feature::ALL)?;
+        self.leave_zone(record)?;
+        self.remove_device(record)?;
         let mut links = Vec::new();
         if let Some(name) = &record.host_link {
             links.extend(self.link_of_kind(name, "veth")?);

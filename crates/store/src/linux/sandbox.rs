@@ -18,6 +18,11 @@ impl Sandbox {
         Some(Self { path: path.to_owned(), inode: Namespace::open(path).ok()??.id().ok()? })
     }
 
+    /// The namespace, unless the runtime has let go of it.
+    pub fn open(&self) -> Option<Namespace> {
+        Namespace::open(&self.path).ok()?.filter(|namespace| namespace.id().is_ok_and(|inode| inode == self.inode))
+    }
+
     /// Whether the runtime has let go of the namespace. Its links may outlast that.
     pub fn is_released(&self) -> bool {
         match Namespace::open(&self.path) {

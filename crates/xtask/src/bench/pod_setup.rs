@@ -21,6 +21,7 @@ const SPEED_TARGETS: &[(&str, &str, &str, [f64; 2])] = &[
     ("ADD", "ptp", "add_wall_median_ms", [4.0, 7.0]),
     ("ADD", "dual", "add_wall_median_ms", [5.5, 9.0]),
     ("ADD", "full", "add_wall_median_ms", [18.0, 35.0]),
+    ("ADD", "podman", "add_wall_median_ms", [10.0, 10.0]),
     ("Burst of ADDs", "full", "burst_add_wall_ms", [25.0, 40.0]),
     ("DEL CPU", "plain", "del_cpu_median_ms", [4.0, 6.0]),
     ("DEL", "full", "del_wall_median_ms", [2.5, 5.0]),

@@ -13,8 +13,9 @@ use kernel::{IpFamily, Link, LinkChange, LinkId, LinkKind, Mac, NewLink, PortFla
 use store::{Error, Result};
 
 use crate::call::{conflict, expect, mismatch, unsupported};
+use crate::system::addressing;
 use crate::system::pod::{Pod, Veth};
-use crate::system::veth::{self, Wiring};
+use crate::system::veth::Wiring;
 use crate::system::{forwarding, settle};
 pub use config::Bridge;
 use config::Vlans;
@@ -108,7 +109,7 @@ impl Bridge {
         let is_new = gateway::ensure_addresses(wiring, router, &wanted, siblings, self.forces_address)?;
         let needs_announcing = self.may_be_remembered(host, &router.id, result)?;
         if !self.leaves_pod_down {
-            wiring.raise(result, true, &veth::routes(result).collect::<Vec<_>>())?;
+            wiring.raise(result, true, &addressing::routes(result).collect::<Vec<_>>())?;
         }
         // A bridge gets its carrier from its first port, unless spanning tree holds that back for half a minute.
         if !router.is_operational() || is_new {
@@ -149,19 +150,19 @@ impl Bridge {
         expect(flags.isolated || !self.port.isolated, || format!("port {} is not isolated", port.id))?;
         expect(bridge.is_promiscuous() || !self.promiscuous, || format!("bridge {} is not promiscuous", bridge.id))?;
         expect(bridge.filters_vlans || !self.vlans.are_used(), || format!("bridge {} ignores VLANs", bridge.id))?;
-        veth::verify_routes(&pod.rtnl, &veth.pod.id, &veth::routes(result).collect::<Vec<_>>())?;
+        addressing::verify_routes(&pod.rtnl, &veth.pod.id, &addressing::routes(result).collect::<Vec<_>>())?;
 
         let wanted = self.gateway_addresses(result);
         if !wanted.is_empty() {
             let router = self.vlan_gateway_name().map_or(Ok(bridge.clone()), |name| existing(&name))?;
-            veth::verify_addresses(host, &router.id, wanted.iter().copied())?;
+            addressing::verify_addresses(host, &router.id, wanted.iter().copied())?;
         }
         wanted.iter().try_for_each(|net| forwarding::verify(host, IpFamily::of(net.addr())))?;
         Ok(bridge)
     }
 
     fn gateway_addresses(&self, result: &AddResult) -> Vec<IpNet> {
-        let gateways = veth::gateways(result).filter(|_| self.is_gateway);
+        let gateways = addressing::gateways(result).filter(|_| self.is_gateway);
         gateways.filter_map(|(address, gateway)| IpNet::new(gateway, address.prefix_len()).ok()).collect()
     }
 }

@@ -23,7 +23,7 @@ impl<'a> ContainerChains<'a> {
         let (entry, prefix) = match feature {
             Feature::Masquerade => ("POSTROUTING", "CNI-"),
             Feature::HostPorts => ("CNI-HOSTPORT-DNAT", "CNI-DN-"),
-            Feature::MacCheck => return None,
+            Feature::MacCheck | Feature::Passage => return None,
         };
         Some(Self { entry, prefix, network, whose })
     }

@@ -1,19 +1,12 @@
 //! The reference's rules in legacy iptables, which only the `iptables` program can change.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
-use std::process::{Command, Stdio};
 
-use cni::Code;
 use kernel::{IpFamily, xtables};
-use store::{Error, Result};
+use store::Result;
 
 use super::ContainerChains;
-
-/// How long to wait for the xtables lock, in seconds.
-const LOCK_WAIT: &str = "20";
-/// Where the programs are when the runtime gives its plugins no useful `PATH`.
-const FOLDERS: [&str; 3] = ["", "/usr/sbin/", "/sbin/"];
+use crate::system::iptables::Legacy;
 
 pub fn exists(chains: &ContainerChains<'_>) -> Result<bool> {
     Ok(is_mentioned(IpFamily::V4, chains)? || is_mentioned(IpFamily::V6, chains)?)
@@ -24,16 +17,16 @@ pub fn remove(chains: &ContainerChains<'_>) -> Result<()> {
         if !is_mentioned(family, chains)? {
             continue;
         }
-        let Some(program) = find_program(family) else {
+        let Some(program) = Legacy::find(family) else {
             // Failing would keep the pod in Terminating, and could not succeed later either.
             store::warn(format_args!(
                 "legacy {family} nat rules of the reference plugins stay: install iptables to clear them"
             ));
             continue;
         };
-        let listing = run(&program, &["-w", LOCK_WAIT, "-t", "nat", "-S"], "")?;
+        let listing = program.list("nat")?;
         if let Some(script) = removal_script(&listing, chains) {
-            run(&format!("{program}-restore"), &["-w", LOCK_WAIT, "--noflush"], &script)?;
+            program.apply(&script)?;
         }
     }
     Ok(())
@@ -42,14 +35,6 @@ pub fn remove(chains: &ContainerChains<'_>) -> Result<()> {
 fn is_mentioned(family: IpFamily, chains: &ContainerChains<'_>) -> Result<bool> {
     let mark = chains.only().unwrap_or_else(|| chains.network_mark());
     Ok(xtables::LegacyTable::read(family, "nat")?.is_some_and(|table| table.mentions(&mark)))
-}
-
-/// A plain `iptables` may be the nft variant, which cannot see these rules.
-fn find_program(family: IpFamily) -> Option<String> {
-    let name = family.pick("iptables", "ip6tables");
-    let mut candidates =
-        ["-legacy", ""].into_iter().flat_map(|variant| FOLDERS.map(|at| format!("{at}{name}{variant}")));
-    candidates.find(|program| run(program, &["--version"], "").is_ok_and(|version| !version.contains("nf_tables")))
 }
 
 /// One transaction for `iptables-restore`, made from the lines of `iptables -S`, which are in its syntax already.
@@ -67,26 +52,6 @@ fn removal_script(listing: &str, wanted: &ContainerChains<'_>) -> Option<String>
     }
     script.extend(chains.iter().map(|chain| format!("-F {chain}\n-X {chain}\n")));
     (!chains.is_empty()).then(|| script + "COMMIT\n")
-}
-
-fn run(program: &str, args: &[&str], input: &str) -> Result<String> {
-    let exchange = || -> io::Result<_> {
-        let mut command = Command::new(program);
-        let mut child =
-            command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        // If it stops reading, its exit status says why.
-        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
-        child.wait_with_output()
-    };
-    let problem = match exchange() {
-        Ok(output) if output.status.success() => return Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-        Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-        Err(cause) => cause.to_string(),
-    };
-    Err(Error::new(
-        Code::TRY_AGAIN_LATER,
-        format!("{program} could not remove the reference plugins' rules: {problem}"),
-    ))
 }
 
 #[cfg(test)]

@@ -58,6 +58,8 @@ fn find(call: &Call<'_>, feature: Feature, whose: Whose<'_>) -> Result<Vec<Found
         (Feature::MacCheck, Whose::Only(id)) => found.push(mac_check(netfilter, id)?),
         // These do not say which network they belong to, so another network's pod could not be told from an orphan.
         (Feature::HostPorts | Feature::MacCheck, Whose::AllBut(_)) => {}
+        // These name only an address, which the `firewall` plugin has from the runtime.
+        (Feature::Passage, _) => {}
     }
     Ok(found)
 }

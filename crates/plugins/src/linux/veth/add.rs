@@ -2,87 +2,42 @@
 
 use cni::{AddResult, Attachment, Route};
 use kernel::{IpFamily, LinkChange, LinkKind, Mac, NewLink, VethPeer};
-use store::{Entry, Feature, Presence, Record, Result};
+use store::{Feature, Result};
 
 use super::Wiring;
 use super::config::{Settings, Topology};
-use crate::call::{Call, conflict, invalid};
-use crate::host_local;
-use crate::ipam::{self, Ipam};
-use crate::system::pod::{Pod, Veth};
-use crate::system::{bandwidth, loopback, portmap, ptp, settle};
-
-/// The smallest MTU on which the kernel runs IPv6.
-const IPV6_MIN_MTU: u32 = 1280;
+use crate::call::{Call, invalid};
+use crate::system::attach::Job;
+use crate::system::pod::Veth;
+use crate::system::{addressing, bandwidth, loopback, portmap, ptp, settle};
 
 pub fn add(call: &Call<'_>, attachment: &Attachment, settings: &Settings) -> Result<AddResult> {
-    let ipam = Ipam::find(call)?;
-    let pod = Pod::open(call, attachment)?;
-    let mut record = call.new_record(attachment)?;
-    let mut entry = call.node.store.lock(&record.key())?;
-    make_room(call, attachment, &ipam, &pod, &mut entry)?;
-
     let mac = settings.mac.map_or_else(kernel::random_mac, Ok)?;
-    record.host_link = Some(record.key().host_link());
-    record.masquerade = settings.masquerade;
-    record.non_masquerade.clone_from(&settings.non_masquerade);
-    record.checked_mac = settings.checks_mac().then_some(mac);
-    let mut job = Job { call, attachment, settings, ipam, pod, mac, entry, record };
-    job.run().inspect_err(|_| job.undo().unwrap_or_else(store::warn))
+    Job::run(call, attachment, |job| {
+        let record = &mut job.record;
+        record.host_link = Some(record.key().host_link());
+        record.masquerade = settings.masquerade;
+        record.non_masquerade.clone_from(&settings.non_masquerade);
+        record.checked_mac = settings.checks_mac().then_some(mac);
+        Cabling { job, settings, mac }.run()
+    })
 }
 
-/// Clears away an earlier attachment of this very id if it is gone, and refuses to harm one that is not.
-fn make_room(call: &Call<'_>, attachment: &Attachment, ipam: &Ipam, pod: &Pod, entry: &mut Entry) -> Result<()> {
-    let (node, id) = (&call.node, &attachment.id);
-    let duplicate = || {
-        let problem = format!("container {} already has {} on network {}", id.container_id, id.ifname, call.network());
-        conflict(format!("{problem}, duplicate allocation is not allowed; send DEL for it first"))
-    };
-    if let Some(earlier) = entry.record() {
-        if node.await_any_gone(std::slice::from_ref(earlier))? {
-            node.discard(earlier)?;
-            if earlier.lease_folder.is_none() && matches!(ipam, Ipam::Program(_)) {
-                ipam.release(call, id, "")?;
-            }
-        } else if earlier.host_link.is_some() || node.presence(earlier)? == Presence::Live {
-            return Err(duplicate());
-        } else {
-            // Another party's plugin wired it, so nothing proves its lease stale. IPAM will have the last word.
-            node.dismantle(earlier)?;
-        }
-        entry.forget();
-    }
-    if node.rtnl()?.link(&call.key(attachment).host_link())?.is_some() {
-        return Err(duplicate());
-    }
-    if pod.rtnl.link(&id.ifname)?.is_some() {
-        let (ifname, netns) = (&id.ifname, &attachment.netns);
-        return Err(conflict(format!("interface {ifname} already exists in {netns:?}; choose another CNI_IFNAME")));
-    }
-    Ok(())
-}
-
-/// An ADD in progress. Each step saves to the record what it is about to make, so one undo serves them all.
-struct Job<'a> {
-    call: &'a Call<'a>,
-    attachment: &'a Attachment,
+struct Cabling<'a, 'call> {
+    job: &'a mut Job<'call>,
     settings: &'a Settings,
-    ipam: Ipam,
-    pod: Pod,
     mac: Mac,
-    entry: Entry,
-    record: Record,
 }
 
-impl Job<'_> {
+impl Cabling<'_, '_> {
     fn run(&mut self) -> Result<AddResult> {
-        let Self { call, attachment, settings, .. } = *self;
+        let (call, attachment, settings) = (self.job.call, self.job.attachment, self.settings);
         let host = call.node.rtnl()?;
 
         // Our own IPAM goes first, so that a full range costs no link. Another may need the link, as `dhcp` does.
-        let (leased, sibling_gateways) = self.lease()?.unzip();
+        let (leased, sibling_gateways) = self.job.lease()?.unzip();
         if settings.raises_loopback {
-            loopback::bring_up(&self.pod)?;
+            loopback::bring_up(&self.job.pod)?;
         }
         let bridge = match &settings.topology {
             Topology::Bridge(bridge) => Some((bridge, bridge.ensure(host, settings.mtu)?)),
@@ -92,14 +47,14 @@ impl Job<'_> {
         if let Some((bridge, _)) = &bridge {
             bridge.configure_port(host, &veth.host)?;
         }
-        let mut result = leased.map_or_else(|| self.assign(), Ok)?;
+        let mut result = leased.map_or_else(|| self.job.assign(), Ok)?;
         self.complete(&mut result, &veth)?;
         // The pod's end is still down, and no route leads to it.
         if settings.needs_admission {
-            call.node.store.await_admission(&self.record)?;
+            call.node.store.await_admission(&self.job.record)?;
         }
 
-        let wiring = Wiring { host, pod: &self.pod, veth: &veth, detects_duplicates: settings.detects_duplicates };
+        let wiring = Wiring { host, pod: &self.job.pod, veth: &veth, detects_duplicates: settings.detects_duplicates };
         let mut interfaces = vec![call.interface(&veth.host, None), call.interface(&veth.pod, Some(&attachment.netns))];
         match &bridge {
             Some((bridge, link)) => {
@@ -115,42 +70,19 @@ impl Job<'_> {
 
         self.add_services(&mut result, &veth)?;
         if settings.raises_interface() {
-            settle::ipv6(&self.pod.rtnl, &veth.pod.id, result.ips.iter().map(|ip| ip.address.addr()))?;
+            settle::ipv6(&self.job.pod.rtnl, &veth.pod.id, result.ips.iter().map(|ip| ip.address.addr()))?;
         }
         Ok(result)
     }
 
-    /// Saves the record, with addresses if our own IPAM gives them. Also returns the gateways of all its ranges.
-    fn lease(&mut self) -> Result<Option<(AddResult, Vec<ipnet::IpNet>)>> {
-        if !matches!(self.ipam, Ipam::BuiltIn) {
-            return self.entry.save(&self.record).map(|()| None);
-        }
-        let settings = host_local::Settings::parse(self.call, &self.attachment.args()?)?;
-        let result = host_local::allocate(self.call, &settings, &self.attachment.id, |addresses| {
-            self.record.addresses = addresses;
-            self.record.lease_folder = Some(settings.folder.clone());
-            self.entry.save(&self.record)
-        })?;
-        let ranges = settings.pools.iter().flat_map(|pool| pool.ranges.ranges());
-        Ok(Some((result, ranges.map(|range| range.net(range.gateway)).collect())))
-    }
-
-    /// Gets addresses from another program, if the config names one.
-    fn assign(&mut self) -> Result<AddResult> {
-        let Ipam::Program(program) = &self.ipam else { return Ok(AddResult::default()) };
-        let result = ipam::assign(self.call, program, self.attachment)?;
-        self.record.addresses = result.ips.iter().map(|ip| ip.address).collect();
-        self.entry.save(&self.record).map(|()| result)
-    }
-
     fn create_veth(&self, master: Option<u32>) -> Result<Veth> {
-        let (name, namespace) = (self.attachment.id.ifname.as_str(), Some(&self.pod.namespace));
-        let host = self.call.node.rtnl()?.create_link(&NewLink {
-            name: &self.record.key().host_link(),
+        let (name, namespace) = (self.job.attachment.id.ifname.as_str(), Some(&self.job.pod.namespace));
+        let host = self.job.call.node.rtnl()?.create_link(&NewLink {
+            name: &self.job.record.key().host_link(),
             kind: LinkKind::Veth(VethPeer { name, mac: self.mac, namespace }),
             settings: LinkChange { mac: Some(kernel::random_mac()?), mtu: self.settings.mtu, master, ..LinkChange::UP },
         })?;
-        Ok(Veth { host, pod: self.pod.rtnl.existing_link(name)? })
+        Ok(Veth { host, pod: self.job.pod.rtnl.existing_link(name)? })
     }
 
     /// Adds what the config asks for to what IPAM gave, and refuses what could not work.
@@ -171,12 +103,6 @@ impl Job<'_> {
                     "ipam: {gateway} cannot be the gateway of {address}; set another gateway"
                 )));
             }
-            if family == IpFamily::V6 && veth.pod.mtu < IPV6_MIN_MTU {
-                return Err(invalid(format!(
-                    "mtu: {} is too small for {address}; IPv6 needs {IPV6_MIN_MTU}",
-                    veth.pod.mtu
-                )));
-            }
             let has_default = result.routes.iter().any(|route| route.dst == family.everything() && route.gw.is_some());
             if self.settings.adds_default_routes && !has_default {
                 result.routes.push(Route::new(family.everything(), ip.gateway));
@@ -185,33 +111,21 @@ impl Job<'_> {
         if !self.settings.dns.is_empty() {
             result.dns = self.settings.dns.clone();
         }
-        Ok(())
+        addressing::check_mtu(&veth.pod, result)
     }
 
     /// Everything beyond a working interface: limits, and all the pod's rules in one transaction.
     fn add_services(&mut self, result: &mut AddResult, veth: &Veth) -> Result<()> {
-        let Self { call, attachment, settings, .. } = *self;
+        let (call, attachment, settings) = (self.job.call, self.job.attachment, self.settings);
         let ports = settings.ports.clone().map(|ports| portmap::aim(call, ports, result, attachment)).transpose()?;
-        self.record.ports.extend(ports);
-        self.record.limits = settings.rates.map(|rates| rates.on(&veth.host));
-        if self.entry.record() != Some(&self.record) {
-            self.entry.save(&self.record)?;
-        }
-        call.node.add_rules(&self.record, Feature::ALL)?;
-        self.record.ports.iter().try_for_each(|ports| portmap::open_localnet(call, ports))?;
+        self.job.record.ports.extend(ports);
+        self.job.record.limits = settings.rates.map(|rates| rates.on(&veth.host));
+        self.job.save()?;
+        call.node.add_rules(&self.job.record, Feature::ALL)?;
+        self.job.record.ports.iter().try_for_each(|ports| portmap::open_localnet(call, ports))?;
         if let Some(rates) = settings.rates {
             result.interfaces.extend(bandwidth::limit(call, attachment, rates, &veth.host)?);
         }
-        Ok(())
-    }
-
-    /// If this fails the record stays, and the runtime's DEL finishes the work.
-    fn undo(&mut self) -> Result<()> {
-        self.call.node.discard(&self.record)?;
-        if matches!(self.ipam, Ipam::Program(_)) && !self.record.addresses.is_empty() {
-            self.ipam.release(self.call, &self.attachment.id, &self.attachment.netns)?;
-        }
-        self.entry.forget();
         Ok(())
     }
 }

@@ -1,13 +1,12 @@
 //! CHECK: the kernel against the config and the result of ADD. It trusts no record, since the reference keeps none.
 
-use cni::{AddResult, Attachment};
-use kernel::Link;
+use cni::Attachment;
 use store::{Feature, Result};
 
 use super::config::{Settings, Topology};
-use super::verify_addresses;
 use crate::call::{Call, expect, mismatch};
 use crate::ipam::Ipam;
+use crate::system::addressing::{verify_addresses, verify_link};
 use crate::system::pod::Pod;
 use crate::system::{bandwidth, loopback, portmap, ptp, reference};
 
@@ -51,15 +50,4 @@ pub fn check(call: &Call<'_>, attachment: &Attachment, settings: &Settings) -> R
         portmap::verify(call, attachment, ports.clone(), &result)?;
     }
     settings.rates.map_or(Ok(()), |rates| bandwidth::verify(call, attachment, rates, &veth.host))
-}
-
-/// A link is the one that the result lists under its name.
-fn verify_link(result: &AddResult, link: &Link, in_pod: bool, must_be_up: bool) -> Result<()> {
-    let name = &link.id;
-    let listed = result.interfaces.iter().find(|it| it.name == name.name && it.sandbox.is_some() == in_pod);
-    let listed = listed.ok_or_else(|| mismatch(format!("link {name} is not among the interfaces of prevResult")))?;
-    if let Some(mac) = &listed.mac {
-        expect(mac.parse().ok() == link.mac, || format!("link {name} no longer has the MAC {mac:.40}"))?;
-    }
-    expect(link.is_up() || !must_be_up, || format!("link {name} is down"))
 }

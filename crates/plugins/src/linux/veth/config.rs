@@ -10,6 +10,7 @@ use super::Flavor;
 use crate::call::{Call, KNOWN_ARGS, invalid, unsupported};
 use crate::system::bandwidth::Rates;
 use crate::system::bridge::Bridge;
+use crate::system::keys::{self, ArgsKeys, MacKey};
 use crate::system::portmap::{self, Backend};
 
 #[derive(Default, Deserialize)]
@@ -24,19 +25,8 @@ struct Keys {
     _backend: Option<Backend>,
     admission: bool,
     dns: Dns,
-    args: ArgsKeys,
+    args: ArgsKeys<MacKey>,
     runtime_config: MacKey,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ArgsKeys {
-    cni: MacKey,
-}
-
-#[derive(Default, Deserialize)]
-struct MacKey {
-    mac: Option<Mac>,
 }
 
 /// Keys of `bridge` that make sense without one, and that `podwire` therefore honours for routed pods too.
@@ -85,13 +75,10 @@ impl Settings {
         if keys.admission && matches!(topology, Topology::Bridge(_)) {
             return Err(unsupported("admission: policy cannot be enforced on a bridge; remove one of the two"));
         }
-        if !matches!(keys.mtu, 0 | 68..=65535) {
-            return Err(invalid(format!("mtu: {} is out of range; use 68 to 65535, or 0 for the default", keys.mtu)));
-        }
         Ok(Self {
             topology,
-            mtu: Some(keys.mtu).filter(|mtu| *mtu != 0),
-            mac: choose_mac(&keys, args)?,
+            mtu: keys::choose_mtu(keys.mtu)?,
+            mac: keys::choose_mac([keys.runtime_config.mac, keys.args.cni.mac], args, None)?,
             masquerade: keys.ip_masq,
             non_masquerade: keys.non_masquerade,
             adds_default_routes: borrowed.is_default_gateway,
@@ -136,16 +123,5 @@ fn check_ipam(call: &Call<'_>, topology: &Topology) -> Result<()> {
             Err(Error::new(Code::INCOMPATIBLE_VERSION, message))
         }
         Topology::Bridge(_) => Ok(()),
-    }
-}
-
-fn choose_mac(keys: &Keys, args: &Args) -> Result<Option<Mac>> {
-    let parse = |text: &str| {
-        text.parse()
-            .map_err(|cause| Error::new(Code::INVALID_ENVIRONMENT, format!("CNI_ARGS MAC {text:.40?}: {cause}")))
-    };
-    match keys.runtime_config.mac.or(keys.args.cni.mac).or(args.get("MAC").map(parse).transpose()?) {
-        Some(mac) if !mac.is_assignable() => Err(invalid(format!("mac {mac} is multicast or zero; use a unicast one"))),
-        mac => Ok(mac),
     }
 }

@@ -16,7 +16,7 @@ use crate::call::{Call, Verbs};
 use crate::ipam::Ipam;
 use crate::system::portmap;
 use config::{Settings, Topology};
-pub use interface::{Wiring, gateways, has_ipv6, routes, verify_addresses, verify_routes};
+pub use interface::Wiring;
 
 /// Which of the three plugins this is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

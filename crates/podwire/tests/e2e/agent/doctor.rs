@@ -27,7 +27,7 @@ pub fn check_each_fault_between_nodes_is_named(site: &Site) {
     let wall = |rule| format!("nft 'table inet wall {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}'");
     let (unwall, range) =
         ("nft delete table inet wall", text(&site.cluster.get("node node2")["spec"]["podCIDR"]).to_owned());
-    let narrow = "nft 'table inet wall { chain on { type filter hook forward priority 0; ip length > 1400 drop; }; }'";
+    let narrow = "nft 'table inet wall { chain on { type filter hook forward priority 0; udp dport 4789 ip length > 1400 drop; }; }'";
     let rival = format!("{} via 172.30.1.1", range.replace("/24", "/25"));
     let await_health =
         || retry("there is no fault", || Some(faults(site)).filter(|it| !it.is_empty()).map_or(Ok(()), Err));

@@ -231,7 +231,7 @@ fn retry<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
 impl crate::Store {
     /// Keeps others from changing who owns what in nftables, until the returned file is closed.
     /// The lock is on the folder itself, so that DEL can take it on a full disk.
-    fn lock_rules(&self) -> Result<Option<std::fs::File>> {
+    pub fn lock_rules(&self) -> Result<Option<std::fs::File>> {
         let folder = files::if_exists(files::folder_lock(self.root())).map_err(Error::file("open", self.root()))?;
         folder.map(|folder| crate::lock::lock(&folder, self.root()).map(|()| folder)).transpose()
     }

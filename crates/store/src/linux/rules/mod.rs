@@ -8,10 +8,12 @@ mod flows;
 mod host_ports;
 mod mac_check;
 mod masquerade;
+mod passage;
 
 use kernel::nft::{Chain, ChainKind, Element, Family, Hook, HookPoint, Mapped, Rule, Set, Table, Value};
 
 use crate::{Key, Record};
+pub use passage::PASSAGE_MARK;
 
 const INET: Table = Table { family: Family::Inet, name: "podwire" };
 const BRIDGE: Table = Table { family: Family::Bridge, name: "podwire" };
@@ -33,11 +35,13 @@ pub enum Feature {
     HostPorts,
     /// The check of its source MAC.
     MacCheck,
+    /// The mark that takes its traffic through the node's firewall.
+    Passage,
 }
 
 impl Feature {
     /// All of them.
-    pub const ALL: &[Self] = &[Self::Masquerade, Self::HostPorts, Self::MacCheck];
+    pub const ALL: &[Self] = &[Self::Masquerade, Self::HostPorts, Self::MacCheck, Self::Passage];
 
     /// Where the feature's sets are, and how their names start.
     fn home(self) -> (Table, &'static str) {
@@ -45,6 +49,7 @@ impl Feature {
             Self::Masquerade => (INET, "masq"),
             Self::HostPorts => (INET, "hostport"),
             Self::MacCheck => (BRIDGE, "mac"),
+            Self::Passage => (INET, "passage"),
         }
     }
 }
@@ -63,6 +68,7 @@ fn plan(record: &Record, features: &[Feature]) -> Vec<Part> {
     let parts = |feature: &Feature| match feature {
         Feature::Masquerade => masquerade::plan(record, &owner).into_iter().collect(),
         Feature::HostPorts => host_ports::plan(&record.ports, &owner),
+        Feature::Passage => passage::plan(record, &owner).into_iter().collect(),
         Feature::MacCheck => mac_check::plan(record, &owner).into_iter().collect(),
     };
     features.iter().flat_map(parts).collect()

@@ -1,0 +1,190 @@
+//! `firewall`: lets a pod's traffic through the node's own firewall.
+//!
+//! With firewalld, the pod's addresses join a zone. Otherwise the store marks the pod's packets, and each firewall on
+//! the node gets the few [`openings`] that let marked packets through.
+
+mod openings;
+mod reference;
+mod rules;
+
+use cni::{AddResult, Attachment, Code, Version};
+use kernel::{IpFamily, Link, PortFlags};
+use serde::Deserialize;
+use store::{Entry, Error, Feature, Firewalld, Passage, Record, Result};
+
+use crate::call::{Call, Verbs, expect, invalid, mismatch};
+use crate::gc::Collector;
+use crate::system::pod::Pod;
+use rules::Wishes;
+
+const FEATURE: &[Feature] = &[Feature::Passage];
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Keys {
+    backend: String,
+    iptables_admin_chain_name: String,
+    firewalld_zone: String,
+    ingress_policy: Option<IngressPolicy>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum IngressPolicy {
+    Open,
+    SameBridge,
+    Isolated,
+}
+
+impl Keys {
+    fn parse(call: &Call<'_>) -> Result<Self> {
+        let keys: Self = call.config.decode()?;
+        rules::check_admin_chain(keys.admin_chain()).map(|()| keys)
+    }
+
+    fn admin_chain(&self) -> &str {
+        if self.iptables_admin_chain_name.is_empty() { "CNI-ADMIN" } else { &self.iptables_admin_chain_name }
+    }
+
+    fn zone(&self) -> &str {
+        if self.firewalld_zone.is_empty() { "trusted" } else { &self.firewalld_zone }
+    }
+
+    /// firewalld, if it is to be the backend.
+    fn firewalld(&self) -> Result<Option<Firewalld>> {
+        let absent = || Error::new(Code::TRY_AGAIN_LATER, "backend: firewalld is not on D-Bus; start it".into());
+        match self.backend.as_str() {
+            "iptables" => Ok(None),
+            "firewalld" => Firewalld::find()?.ok_or_else(absent).map(Some),
+            _ => Firewalld::find(),
+        }
+    }
+
+    fn wishes<'a>(&'a self, result: &'a AddResult, passage: &Passage) -> Result<Wishes<'a>> {
+        let policy = self.ingress_policy.filter(|policy| *policy != IngressPolicy::Open);
+        let fence = policy.map(|policy| rules::fence(result, policy == IngressPolicy::Isolated)).transpose()?;
+        let has = |family: &IpFamily| passage.addresses.iter().any(|address| IpFamily::of(*address) == *family);
+        let admin_chain = passage.zone.is_none().then(|| self.admin_chain());
+        Ok(Wishes { families: IpFamily::ALL.into_iter().filter(has).collect(), admin_chain, fence })
+    }
+
+    fn passage(&self, result: &AddResult, by_firewalld: bool) -> Passage {
+        let addresses = result.ips.iter().map(|ip| ip.address.addr()).collect();
+        Passage { addresses, zone: by_firewalld.then(|| self.zone().to_owned()) }
+    }
+
+    /// The pod's bridge port, if it is to be isolated and is not. No rule sees frames within a bridge unless
+    /// `br_netfilter` is on.
+    fn exposed_port(&self, call: &Call<'_>, attachment: &Attachment) -> Result<Option<Link>> {
+        if self.ingress_policy != Some(IngressPolicy::Isolated) {
+            return Ok(None);
+        }
+        let veth = Pod::open(call, attachment)?.veth(&attachment.id.ifname, call.node.rtnl()?)?;
+        let port = veth.map(|veth| veth.host).filter(|link| link.port.is_some());
+        let port = port.ok_or_else(|| invalid("ingressPolicy: isolated needs a pod on a bridge; list bridge first"))?;
+        Ok(Some(port).filter(|link| link.port.is_some_and(|flags| !flags.isolated)))
+    }
+}
+
+pub struct Firewall;
+
+impl Verbs for Firewall {
+    fn oldest_version(&self) -> Version {
+        Version::V0_4_0
+    }
+
+    fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
+        let (keys, result) = (Keys::parse(call)?, call.prev_result()?);
+        let mut firewalld = keys.firewalld()?;
+        let passage = keys.passage(&result, firewalld.is_some());
+        openings::make(call, &keys.wishes(&result, &passage)?)?;
+        if let Some(port) = keys.exposed_port(call, attachment)? {
+            call.node
+                .rtnl()?
+                .set_port_flags(&port.id, PortFlags { isolated: true, ..port.port.unwrap_or_default() })?;
+        }
+        if passage.addresses.is_empty() {
+            return Ok(result);
+        }
+
+        let (mut entry, mut record) = call.continue_record(attachment)?;
+        if record.passage.as_ref().is_some_and(|earlier| *earlier != passage) {
+            close(call, &record)?;
+        }
+        record.passage = Some(passage.clone());
+        entry.save(&record)?;
+        let opened = match &mut firewalld {
+            Some(firewalld) => passage.addresses.iter().try_for_each(|address| firewalld.add(keys.zone(), *address)),
+            None => call.node.add_rules(&record, FEATURE),
+        };
+        opened.map(|()| result).inspect_err(|_| withdraw(call, entry, &record).unwrap_or_else(store::warn))
+    }
+
+    fn del(&self, call: &Call<'_>, attachment: &Attachment) -> Result<()> {
+        let key = call.key(attachment);
+        if let Some(entry) = call.node.store.lock_existing(&key)?
+            && let Some(record) = entry.record().filter(|record| record.passage.is_some()).cloned()
+        {
+            return withdraw(call, entry, &record);
+        }
+        call.node.sweep_rules(FEATURE, |owner| Ok(*owner == key))?;
+        let (Ok(keys), Ok(result)) = (call.config.decode::<Keys>(), call.prev_result()) else { return Ok(()) };
+        let mut record = call.new_record(attachment)?;
+        let mut passage = keys.passage(&result, keys.backend != "iptables");
+        // A late DEL must spare the pod that has the address now.
+        let others = Vec::from_iter(call.node.store.records()?.into_iter().filter_map(|other| other.passage));
+        passage.addresses.retain(|address| !others.iter().any(|other| other.addresses.contains(address)));
+        reference::remove(call, &passage.addresses)?;
+        record.passage = Some(passage);
+        call.node.leave_zone(&record)
+    }
+
+    fn check(&self, call: &Call<'_>, attachment: &Attachment) -> Result<()> {
+        let (keys, result) = (Keys::parse(call)?, call.prev_result()?);
+        let mut firewalld = keys.firewalld()?;
+        let passage = keys.passage(&result, firewalld.is_some());
+        if let Some(firewalld) = &mut firewalld {
+            for &address in &passage.addresses {
+                let zone = keys.zone();
+                expect(firewalld.has(zone, address)?, || {
+                    format!("firewalld's zone {zone:?} lacks the source {address}")
+                })?;
+            }
+        }
+        if passage.addresses.is_empty() || reference::exists(call, &passage.addresses)? {
+            return Ok(());
+        }
+        let wishes = keys.wishes(&result, &passage)?;
+        let mut expected = call.new_record(attachment)?;
+        expected.passage = Some(passage);
+        let exposed =
+            keys.exposed_port(call, attachment)?.map(|port| format!("bridge port {} is not isolated", port.id));
+        let problem = call.node.missing_rule(&expected, FEATURE)?.or(openings::missing(call, &wishes)?).or(exposed);
+        problem.map_or(Ok(()), |problem| Err(mismatch(problem)))
+    }
+
+    fn gc(&self, call: &Call<'_>) -> Result<()> {
+        let mut collector = Collector::new(call)?;
+        collector.records(|entry, record| withdraw(call, entry, record));
+        collector.rules(FEATURE);
+        collector.finish()
+    }
+
+    fn status(&self, call: &Call<'_>) -> Result<()> {
+        if Keys::parse(call)?.firewalld()?.is_none() {
+            call.node.check_nftables()?;
+        }
+        call.node.store.check_writable()
+    }
+}
+
+fn close(call: &Call<'_>, record: &Record) -> Result<()> {
+    call.node.remove_rules(record, FEATURE)?;
+    call.node.leave_zone(record)
+}
+
+fn withdraw(call: &Call<'_>, entry: Entry, record: &Record) -> Result<()> {
+    close(call, record)?;
+    entry.release(|record| record.passage = None);
+    Ok(())
+}
