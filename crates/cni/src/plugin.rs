@@ -49,6 +49,13 @@ pub struct Request {
     pub path: Vec<PathBuf>,
 }
 
+impl Request {
+    /// A request that does not come from this process's environment, such as one for a plugin in the same program.
+    pub fn new(config: Config, path: Vec<PathBuf>) -> Self {
+        Self { config, path }
+    }
+}
+
 /// The subject of ADD, CHECK and DEL.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -43,7 +43,7 @@ pub struct Flow {
 }
 
 impl Flow {
-    fn parse(message: Payload<'_>, family: IpFamily) -> Option<Self> {
+    pub(crate) fn parse(message: Payload<'_>, family: IpFamily) -> Option<Self> {
         let endpoint = |tuple: Payload<'_>, address: u16, port: u16| {
             let port =
                 tuple.descend(&[CTA_TUPLE_PROTO, port]).and_then(|it| it.array_at(0)).map_or(0, u16::from_be_bytes);

@@ -19,6 +19,8 @@ mod family;
 pub mod features;
 pub mod firewall;
 mod forwarding;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod monitor;
 mod mount;
 mod namespace;

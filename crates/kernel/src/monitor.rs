@@ -83,7 +83,7 @@ impl AsFd for Monitor {
     }
 }
 
-fn parse_routing(kind: u16, message: Payload<'_>) -> Option<Notice> {
+pub(crate) fn parse_routing(kind: u16, message: Payload<'_>) -> Option<Notice> {
     let is_removal = matches!(kind, RTM_DELLINK | RTM_DELADDR | RTM_DELROUTE | RTM_DELNEIGH);
     let fate = if is_removal { Fate::Gone } else { Fate::Present };
     match kind {

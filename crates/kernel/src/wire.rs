@@ -97,7 +97,7 @@ impl Probe {
         [IpFamily::of(self.source).pick(&ipv4[..], &ipv6), &addresses, &datagram].concat()
     }
 
-    fn decode(packet: &[u8]) -> Option<Self> {
+    pub(crate) fn decode(packet: &[u8]) -> Option<Self> {
         let (family, addresses) = match packet.first()? >> 4 {
             4 => (IpFamily::V4, packet.get(12..20)?),
             6 => (IpFamily::V6, packet.get(8..40)?),

@@ -21,10 +21,10 @@ pub const IMAGE: &str = concat!("localhost/podwire:", env!("CARGO_PKG_VERSION"))
 /// The image that `cargo xtask dist --windows` builds.
 pub const WINDOWS_IMAGE: &str = concat!("localhost/podwire:", env!("CARGO_PKG_VERSION"), "-windows");
 
-const AGENT_POLICY: &str = include_str!("../../../deploy/helm/podwire/objects/agent-policy.yaml");
-const AGENT_RIGHTS: &str = include_str!("../../../deploy/helm/podwire/objects/agent-rights.yaml");
-const CONTROLLER_RIGHTS: &str = include_str!("../../../deploy/helm/podwire/objects/controller-rights.yaml");
-const CLOUD_RIGHTS: &str = include_str!("../../../deploy/helm/podwire/objects/controller-cloud-rights.yaml");
+const AGENT_POLICY: &str = include_str!("../objects/agent-policy.yaml");
+const AGENT_RIGHTS: &str = include_str!("../objects/agent-rights.yaml");
+const CONTROLLER_RIGHTS: &str = include_str!("../objects/controller-rights.yaml");
+const CLOUD_RIGHTS: &str = include_str!("../objects/controller-cloud-rights.yaml");
 const AGENT: &str = include_str!("../templates/agent.yaml");
 const WINDOWS: &str = include_str!("../templates/windows.yaml");
 const CONTROLLER: &str = include_str!("../templates/controller.yaml");

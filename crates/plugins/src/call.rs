@@ -1,6 +1,6 @@
 //! What every plugin is handed, and the steps that several of them share.
 
-use cni::{AddResult, Attachment, Code, Config, NetworkName, Request, Version, json};
+use cni::{AddResult, Args, Attachment, Code, Config, NetworkName, Request, Version, json};
 use store::{Error, Key, Node, PodName, Record, Result, Sandbox, Store};
 
 /// The keys of `CNI_ARGS` that any of our plugins reads. Each sees those meant for the others.
@@ -19,6 +19,9 @@ pub trait Verbs {
         Version::V0_1_0
     }
 
+    /// Checks the config's keys as ADD would, and touches nothing. STATUS does this first.
+    fn validate(&self, call: &Call<'_>, args: &Args) -> Result<()>;
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult>;
 
     /// Must not depend on keys that ADD would have refused: the runtime sends a DEL after a failed ADD too, and
@@ -30,11 +33,13 @@ pub trait Verbs {
     fn gc(&self, call: &Call<'_>) -> Result<()>;
 
     /// Any error means "not available", unless it is about the config.
-    fn status(&self, call: &Call<'_>) -> Result<()>;
+    fn status(&self, _: &Call<'_>) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl<'a> Call<'a> {
-    fn new(request: &'a Request) -> Self {
+    pub fn new(request: &'a Request) -> Self {
         Self { request, config: &request.config, node: Node::new(Store::from_env()) }
     }
 
@@ -85,14 +90,17 @@ impl cni::Plugin for Served<'_> {
     }
 
     fn status(&self, request: &Request) -> cni::Result<()> {
-        self.0.status(&Call::new(request)).map_err(cni::Error::from).map_err(|error| match error.code {
-            Code::INCOMPATIBLE_VERSION
-            | Code::UNSUPPORTED_FIELD
-            | Code::DECODING
-            | Code::INVALID_CONFIG
-            | Code::LIMITED_CONNECTIVITY => error,
-            _ => error.with_code(Code::NOT_AVAILABLE),
-        })
+        let call = Call::new(request);
+        self.0.validate(&call, &Args::default()).and_then(|()| self.0.status(&call)).map_err(cni::Error::from).map_err(
+            |error| match error.code {
+                Code::INCOMPATIBLE_VERSION
+                | Code::UNSUPPORTED_FIELD
+                | Code::DECODING
+                | Code::INVALID_CONFIG
+                | Code::LIMITED_CONNECTIVITY => error,
+                _ => error.with_code(Code::NOT_AVAILABLE),
+            },
+        )
     }
 }
 

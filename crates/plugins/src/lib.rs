@@ -16,6 +16,8 @@ use std::process::ExitCode;
 
 use call::Served;
 pub use system::NAMES;
+#[cfg(all(unix, feature = "fuzz"))]
+pub use system::fuzz;
 
 /// Serves one call as the plugin `name`. `None` if there is no such plugin.
 pub fn serve(name: &str) -> Option<ExitCode> {

@@ -3,21 +3,28 @@
 //! The lower one does what Go's libcni does. A [`Network`] is a list of plugins, a [`Container`] is what to attach to
 //! it, and a [`Runtime`] makes the calls and remembers them. The upper one, [`pod`], is the kubelet's network plugins.
 //!
-//! ```no_run
+//! ```
 //! use podwire_runtime::{Container, Folder, Runtime, cni};
 //!
-//! let folder = Folder::read("/etc/cni/net.d".as_ref())?;
+//! # let scratch = tempfile::tempdir()?;
+//! # let [conf_dir, bin_dir, cache_dir] = [scratch.path(); 3];
+//! # std::fs::write(conf_dir.join("a.conf"), r#"{"cniVersion": "1.1.0", "name": "pods", "type": "fixed"}"#)?;
+//! # let answer = r#"{"cniVersion": "1.1.0", "ips": [{"address": "10.1.0.5/24"}]}"#;
+//! # std::fs::write(bin_dir.join("fixed"), format!("#!/bin/sh\necho '{answer}'"))?;
+//! # std::fs::set_permissions(bin_dir.join("fixed"), std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+//! // On a node the folders are /etc/cni/net.d, /opt/cni/bin and /var/lib/cni.
+//! let folder = Folder::read(conf_dir)?;
 //! let network = folder.networks.first().expect("the node has a network");
 //!
 //! let id = cni::AttachmentId { container_id: "4f1b9c".parse()?, ifname: "eth0".parse()? };
 //! let ports = serde_json::json!([{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]);
 //! let container = Container::new(id, "/run/netns/web").with_capability("portMappings", ports);
 //!
-//! let runtime = Runtime::new(["/opt/cni/bin"]);
+//! let runtime = Runtime::new([bin_dir]).with_cache_dir(cache_dir);
 //! let result = runtime.add(network, &container)?;
-//! println!("{:?}", result.ips);
+//! assert_eq!(result.ips[0].address.to_string(), "10.1.0.5/24");
 //! runtime.del(network, &container)?;
-//! # Ok::<(), cni::Error>(())
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
 //! Everything blocks, and can be called from many threads and processes at once. The crate builds on any system. On
@@ -30,6 +37,8 @@ mod cache;
 mod chain;
 mod container;
 mod files;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod network;
 pub mod pod;
 mod runtime;

@@ -163,6 +163,10 @@ pub enum Device {
         alias: String,
         /// Whether it was up.
         up: bool,
+        /// Its Ethernet address.
+        mac: Option<Mac>,
+        /// Its MTU.
+        mtu: Option<u32>,
     },
 }
 

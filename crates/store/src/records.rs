@@ -165,7 +165,7 @@ pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
     files::list(folder).map_err(Error::file("list", folder))
 }
 
-fn latest(journal: &[u8]) -> Option<Record> {
+pub(crate) fn latest(journal: &[u8]) -> Option<Record> {
     let mut lines = journal.rsplit(|&byte| byte == b'\n');
     lines
         .find_map(|line| serde_json::from_slice::<Record>(line).ok())

@@ -234,6 +234,17 @@ impl Host<'_> {
         Netns::at(self.init().join("ns/net"))
     }
 
+    /// A command with the host's network and files only. It starts many times faster than [`Host::command`].
+    pub fn light_command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        command.args(
+            ["net", "mount"]
+                .map(|kind| format!("--{kind}={}/ns/{}", self.init().display(), kind.replace("mount", "mnt"))),
+        );
+        command.arg("--").arg(program);
+        command
+    }
+
     /// Where the test can find one of the host's files.
     pub fn path(&self, path: &str) -> PathBuf {
         self.init().join("root").join(path.trim_start_matches('/'))

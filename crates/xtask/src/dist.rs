@@ -1,12 +1,13 @@
 //! The release build: two static, position-independent binaries, and the image that holds them.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::platform::Platform;
-use crate::{cargo, image, shell};
+use crate::{cargo, deb, image, setup, shell};
 
 /// The most that `podwire-cni` may weigh. It is paged in for every call of every plugin.
 pub const PLUGIN_SIZE_LIMIT: u64 = 3_000_000;
@@ -16,13 +17,26 @@ pub struct Args {
     /// Build for Windows instead, in target/dist/windows
     #[arg(long)]
     windows: bool,
+    /// Build for arm64 as well, in target/dist/arm64, whose image is for both architectures
+    #[arg(long, conflicts_with = "windows")]
+    arm64: bool,
+    /// Also make a Debian package for each architecture
+    #[arg(long, conflicts_with = "windows")]
+    deb: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    build(if args.windows { Platform::Windows } else { Platform::Native }).map(drop)
+    let first = if args.windows { Platform::Windows } else { Platform::Native };
+    for platform in [first].into_iter().chain(args.arm64.then_some(Platform::Arm64)) {
+        build(platform)?;
+        if args.deb {
+            deb::build(platform)?;
+        }
+    }
+    Ok(())
 }
 
-/// Builds both binaries and the image, and returns the folder that holds them.
+/// Builds both binaries and the image, and returns the folder that holds them. Arm64 comes after this machine's own.
 pub fn build(platform: Platform) -> Result<PathBuf> {
     let dir = platform.dist_dir();
     fs::create_dir_all(&dir)?;
@@ -34,8 +48,27 @@ pub fn build(platform: Platform) -> Result<PathBuf> {
     let size = build_binary(platform, "podwire-cni", &lean)?;
     ensure!(size <= PLUGIN_SIZE_LIMIT, "podwire-cni has {size} bytes, and may have {PLUGIN_SIZE_LIMIT}");
     build_binary(platform, "podwire", &[])?;
-    image::build(&dir, &[(platform, &dir)])?;
+    if platform == Platform::Arm64 {
+        start_under_emulation(&dir)?;
+        image::build(&dir, &[(Platform::Native, &Platform::Native.dist_dir()), (platform, &dir)])?;
+    } else {
+        image::build(&dir, &[(platform, &dir)])?;
+    }
     Ok(dir)
+}
+
+/// Has both programs do some work that needs no kernel of their own architecture.
+fn start_under_emulation(dir: &Path) -> Result<()> {
+    setup::packages(&[("qemu-user", &["qemu-aarch64"])])?;
+    let manifest = shell::read(Command::new("qemu-aarch64").arg(dir.join("podwire")).arg("manifest"))?;
+    ensure!(manifest == fs::read_to_string(shell::repository("deploy/podwire.yaml"))?.trim(), "its manifest differs");
+    let config = r#"{"cniVersion": "1.1.0", "name": "a", "ipam": {"addresses": [{"address": "10.1.0.5/24"}]}}"#;
+    let mut call = Command::new("sh");
+    call.args(["-c", r#"echo "$0" | qemu-aarch64 -0 static "$1""#, config]).arg(dir.join("podwire-cni"));
+    call.envs([("CNI_COMMAND", "ADD"), ("CNI_CONTAINERID", "a"), ("CNI_IFNAME", "eth0"), ("CNI_NETNS", "unused")]);
+    ensure!(shell::read(&mut call)?.contains("10.1.0.5/24"), "its plugin gives the wrong result");
+    eprintln!("both programs work under qemu-aarch64");
+    Ok(())
 }
 
 /// Puts one binary in the platform's folder, and returns its size.

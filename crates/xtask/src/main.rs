@@ -2,9 +2,13 @@
 
 mod bench;
 mod cargo;
+mod deb;
+mod deny;
 mod dist;
+mod fuzz;
 mod image;
 mod platform;
+mod release;
 mod setup;
 mod shell;
 mod test;
@@ -26,6 +30,14 @@ enum Task {
     ClippyWindows,
     /// Measure a release build against its speed targets
     Bench(bench::Args),
+    /// Check the dependencies' licences, bans and sources
+    Deny,
+    /// Fuzz the parsers
+    Fuzz(fuzz::Args),
+    /// Take thousands of pods through their lives, among kills, flushes and restarts
+    Soak(test::SoakArgs),
+    /// Build everything that a release consists of in target/release-files, and try each way to install it
+    Release,
 }
 
 fn main() -> ExitCode {
@@ -34,6 +46,10 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(&args),
         Task::ClippyWindows => windows::clippy(),
         Task::Bench(args) => bench::run(&args),
+        Task::Deny => deny::run(),
+        Task::Fuzz(args) => fuzz::run(&args),
+        Task::Soak(args) => test::soak(&args),
+        Task::Release => release::run(),
     };
     if let Err(error) = outcome {
         eprintln!("error: {error:#}");

@@ -12,6 +12,8 @@ use crate::{setup, shell};
 pub enum Platform {
     /// This machine's.
     Native,
+    /// Linux on 64-bit Arm.
+    Arm64,
     Windows,
 }
 
@@ -23,8 +25,8 @@ impl Platform {
     /// As images name it.
     pub fn architecture(self) -> Result<&'static str> {
         Ok(match (self, env::consts::ARCH) {
-            (Self::Windows, _) | (_, "x86_64") => "amd64",
-            (_, "aarch64") => "arm64",
+            (Self::Windows, _) | (Self::Native, "x86_64") => "amd64",
+            (Self::Arm64, _) | (_, "aarch64") => "arm64",
             (_, "riscv64") => "riscv64",
             (_, other) => bail!("the image has no name for the architecture {other}; add one in {}", file!()),
         })
@@ -36,7 +38,11 @@ impl Platform {
 
     /// Where its release goes.
     pub fn dist_dir(self) -> PathBuf {
-        shell::repository(if self == Self::Windows { "target/dist/windows" } else { "target/dist" })
+        shell::repository(match self {
+            Self::Native => "target/dist",
+            Self::Arm64 => "target/dist/arm64",
+            Self::Windows => "target/dist/windows",
+        })
     }
 
     /// Installs what a build needs, and has a Cargo command make one with these flags for rustc.
@@ -44,6 +50,13 @@ impl Platform {
         let (target, sysroot) = match self {
             // Without an explicit target, the flags would also apply to procedural macros, which cannot be static.
             Self::Native => (shell::read(Command::new("rustc").args(["--print", "host-tuple"]))?, String::new()),
+            Self::Arm64 => {
+                let compiler = "aarch64-linux-gnu-gcc";
+                let library = "/usr/aarch64-linux-gnu/lib/libc.a";
+                setup::packages(&[("gcc-aarch64-linux-gnu", &[compiler]), ("libc6-dev-arm64-cross", &[library])])?;
+                cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", compiler);
+                Self::cross("aarch64-unknown-linux-gnu")?
+            }
             Self::Windows => {
                 setup::packages(&[("gcc-mingw-w64-x86-64-win32", &["x86_64-w64-mingw32-gcc"])])?;
                 Self::cross("x86_64-pc-windows-gnu")?

@@ -31,3 +31,11 @@ fn check(command: &Command, status: ExitStatus) -> Result<()> {
     ensure!(status.success(), "{} failed ({status})", command.get_program().display());
     Ok(())
 }
+
+/// Makes a folder, without whatever it held.
+pub fn empty_folder(path: &Path) -> Result<()> {
+    if path.exists() {
+        std::fs::remove_dir_all(path)?;
+    }
+    Ok(std::fs::create_dir_all(path)?)
+}

@@ -30,7 +30,9 @@ const REPEATED_MODULES: &[&str] = &[
     "verdicts",
 ];
 /// In the name of a test that needs a kernel to lack something.
-const NOT_ON_STOCK_KERNEL: &str = "a_missing_";
+const NOT_ON_STOCK_KERNEL: &str = "_on_a_lesser_kernel";
+/// In the name of the test that `cargo xtask soak` runs, and no tier.
+const SOAK: &str = "soak::";
 /// How long one test binary may run. This is a guard against hangs, far above any real time.
 const SECONDS_PER_BINARY: &str = "1500";
 
@@ -45,6 +47,16 @@ pub struct Args {
     /// Arguments for every test binary, such as a filter or --nocapture
     #[arg(last = true, value_name = "ARG")]
     rest: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct SoakArgs {
+    /// How many pods to add and delete
+    #[arg(long, default_value_t = 10_000)]
+    lifecycles: u32,
+    /// Decides which calls are killed, and when the ruleset is flushed and the agent restarted
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -84,7 +96,8 @@ impl Tier {
                     |test: &String| REPEATED_MODULES.contains(&test.split("::").next().unwrap_or_default());
                 tests.into_iter().filter(|test| !is_repeated(test)).chain([NOT_ON_STOCK_KERNEL.into()]).collect()
             }
-            Self::Unit | Self::E2e | Self::Windows => BTreeSet::new(),
+            Self::E2e => rest.is_empty().then(|| SOAK.into()).into_iter().collect(),
+            Self::Unit | Self::Windows => BTreeSet::new(),
         }
     }
 
@@ -105,26 +118,36 @@ impl Tier {
     }
 }
 
-/// Runs every chosen tier, even after a failure, and sums up.
 pub fn run(args: &Args) -> Result<()> {
     let tiers = match args.tiers.as_slice() {
         [] if args.quick => &[Tier::Unit, Tier::Kernel],
         [] => Tier::value_variants(),
         tiers => tiers,
     };
+    run_tiers(tiers, &args.rest, None)
+}
+
+pub fn soak(SoakArgs { lifecycles, seed }: &SoakArgs) -> Result<()> {
+    let plan = assignment("PODWIRE_TEST_SOAK", format!("{lifecycles} {seed}"));
+    run_tiers(&[Tier::E2e], &[SOAK.into(), "--nocapture".into()], Some(plan))
+}
+
+/// Runs every tier, even after a failure, and sums up.
+fn run_tiers(tiers: &[Tier], rest: &[String], setting: Option<OsString>) -> Result<()> {
     // Installing and linking a release each leave a core idle.
     let (variables, binaries) = thread::scope(|scope| {
         let binaries = scope.spawn(|| cargo::build(cargo::building("test").args(["--workspace", "--no-run"])));
         (prepare(tiers), binaries.join().expect("building does not panic"))
     });
-    let (variables, mut binaries) = (variables?, binaries?);
+    let (mut variables, mut binaries) = (variables?, binaries?);
+    variables.extend(setting);
     binaries.retain(|binary| binary.profile.test);
     binaries.sort_by_cached_key(label);
 
     let (mut summary, mut passed) = (String::new(), true);
     for &tier in tiers {
         let start = Instant::now();
-        let failed = run_tier(tier, &binaries, &variables, &args.rest);
+        let failed = run_tier(tier, &binaries, &variables, rest);
         let verdict = if failed.is_empty() { "ok".to_owned() } else { format!("FAILED: {}", failed.join(", ")) };
         summary += &format!("{:<13}{:>5} s  {verdict}\n", tier.name(), start.elapsed().as_secs());
         passed &= failed.is_empty();
@@ -149,12 +172,6 @@ fn prepare(tiers: &[Tier]) -> Result<Vec<OsString>> {
     if tiers.contains(&Tier::E2e) || tiers.contains(&Tier::Windows) {
         setup::cluster_tools()?;
     }
-    if tiers.contains(&Tier::Windows) {
-        if env::var_os("PODWIRE_TEST_WINDOWS_DIR").is_none() {
-            variables.push(assignment("PODWIRE_TEST_WINDOWS_DIR", windows::build_for_tests()?));
-        }
-        variables.push(assignment("PODWIRE_TEST_WINE_PREFIX", setup::wine()?));
-    }
     if tiers.contains(&Tier::Kernel) {
         variables.push(assignment("PODWIRE_TEST_FIREWALLD_DIR", setup::peers()?));
     }
@@ -174,6 +191,13 @@ fn prepare(tiers: &[Tier]) -> Result<Vec<OsString>> {
             variables.push(assignment("PODWIRE_TEST_BIN_DIR", dist::build(crate::platform::Platform::Native)?))
         }
         None => {}
+    }
+    // Last, because it waits for the other build that is not a release.
+    if tiers.contains(&Tier::Windows) {
+        if env::var_os("PODWIRE_TEST_WINDOWS_DIR").is_none() {
+            variables.push(assignment("PODWIRE_TEST_WINDOWS_DIR", windows::build_for_tests()?));
+        }
+        variables.push(assignment("PODWIRE_TEST_WINE_PREFIX", setup::wine()?));
     }
     Ok(variables)
 }

@@ -44,6 +44,7 @@ class Node:
             self.networks = [("pods", "eth0", merge_chain(chain, merged_type))]
         self.numbers, self.leased, self.error = itertools.count(), set(), None
         self.pods, self.replies, self.rss_kib, self.detached = [], [], 0, 0
+        self.last_wall = 0
         self.costs, self.bursts = {"ADD": [], "DEL": []}, {"ADD": [], "DEL": []}
 
         syscall("unshare", CLONE_NEWNET | CLONE_NEWNS)
@@ -75,10 +76,13 @@ class Node:
         number = next(self.numbers)
         return Pod(number, new_netns(f"pod{number}"))
 
+    def offer(self, pod):
+        return runtime_config(pod.host_port)
+
     def invoke(self, command, pod, measure_rss=False):
         """ADD or DEL one pod over the CNI exec protocol."""
         order = reversed if command == "DEL" else iter
-        offered = runtime_config(pod.host_port)
+        offered = self.offer(pod)
         env = {
             "PATH": PATH, "CNI_PATH": BIN, "CNI_COMMAND": command, "CNI_NETNS": pod.netns,
             "CNI_CONTAINERID": f"{pod.number:064x}",
@@ -95,7 +99,7 @@ class Node:
                 stdin, env["CNI_IFNAME"] = json.dumps(config).encode(), ifname
                 start = now()
                 status, out, err, usage = execute(f"{BIN}/{plugin}", env, stdin, measure_rss)
-                cost.by_plugin[plugin] = now() - start
+                cost.by_plugin[plugin] = self.last_wall = now() - start
                 cost.wall += cost.by_plugin[plugin]
                 cost.cpu += usage.ru_utime + usage.ru_stime
                 cost.rss_kib = max(cost.rss_kib, usage.ru_maxrss)

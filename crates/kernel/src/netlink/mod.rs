@@ -14,8 +14,8 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 
 use crate::error::Refusal;
 pub(crate) use message::{Message, flag};
-pub(crate) use parse::Payload;
-use parse::{Replies, Reply};
+use parse::Reply;
+pub(crate) use parse::{Payload, Replies};
 
 /// The kernel fills at most this much per datagram of a dump.
 const DATAGRAM_BYTES: usize = 32 << 10;

@@ -92,7 +92,7 @@ impl<'a> Iterator for Attributes<'a> {
 }
 
 /// One message from the kernel.
-pub(super) struct Reply<'a> {
+pub(crate) struct Reply<'a> {
     pub kind: u16,
     flags: u16,
     pub sequence: u32,
@@ -123,7 +123,7 @@ impl Reply<'_> {
 }
 
 /// The messages of one datagram.
-pub(super) struct Replies<'a>(Payload<'a>);
+pub(crate) struct Replies<'a>(Payload<'a>);
 
 impl<'a> Replies<'a> {
     pub fn new(datagram: &'a [u8]) -> Self {

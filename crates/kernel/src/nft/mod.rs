@@ -14,6 +14,8 @@ pub(crate) mod wire;
 
 use std::fmt;
 
+#[cfg(feature = "fuzz")]
+pub(crate) use query::fuzz_sets;
 pub(crate) use query::parse_notice;
 pub use query::{ForwardChain, StoredRule};
 pub use rule::{Chain, ChainKind, Field, Hook, HookPoint, Rule, Statement, Test, Verdict};

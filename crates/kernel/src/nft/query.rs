@@ -177,6 +177,16 @@ fn parse_elements(set: &Set, message: Payload<'_>) -> Vec<Element> {
     items(message).filter_map(|item| set.parse_element(item)).collect()
 }
 
+/// Reads the first message as a set, and the others as its elements.
+#[cfg(feature = "fuzz")]
+pub(crate) fn fuzz_sets<'a>(mut messages: impl Iterator<Item = Payload<'a>>) {
+    let Some(set) = messages.next().and_then(|message| Set::parse(message.after(HEADER_BYTES))) else { return };
+    for message in messages {
+        let subnets = subnets::from_bounds(items(message).filter_map(subnets::parse_bound).collect());
+        subnets.into_iter().chain(parse_elements(&set, message)).for_each(|element| drop(element.to_string()));
+    }
+}
+
 pub(crate) fn parse_notice(kind: u16, message: Payload<'_>) -> Option<Notice> {
     let fate = match kind.to_be_bytes()[1] {
         wire::NEW_TABLE | wire::NEW_CHAIN | wire::NEW_RULE | wire::NEW_SET | wire::NEW_ELEMENTS => Fate::Present,

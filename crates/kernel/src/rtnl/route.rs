@@ -84,7 +84,7 @@ impl Route {
     }
 
     /// One route for each next hop of the message that goes through `link`.
-    fn parse(message: Payload<'_>, link: &LinkId) -> Option<Vec<Self>> {
+    pub(crate) fn parse(message: Payload<'_>, link: &LinkId) -> Option<Vec<Self>> {
         let attributes = message.after(RTMSG_BYTES);
         let everything = IpFamily::from_number(message.u8_at(0)?)?.everything().addr();
         let destination = attributes.get(RTA_DST).map_or(Some(everything), Payload::address)?;

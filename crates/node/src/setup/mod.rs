@@ -8,6 +8,8 @@ mod docker_options;
 mod download;
 mod env_file;
 mod formats;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod ledger;
 mod plan;
 mod plugins;

@@ -110,6 +110,15 @@ impl Settings {
         if has_manifest && env.find("MANIFEST_URL").is_none() {
             env.refuse("ENABLE_MANIFEST_URL", "it needs MANIFEST_URL".into());
         }
+        // No provider is a setting too, and a far-reaching one, which a slip must not choose.
+        if !variables.iter().any(|it| it.name == "NETWORK_PROVIDER") {
+            let is_like = |it: &&Variable| strsim::levenshtein(&it.name.to_uppercase(), "NETWORK_PROVIDER") <= 2;
+            if let Some(slip) = variables.iter().find(is_like) {
+                env.faults.push((slip.line, format!("{}: write NETWORK_PROVIDER", slip.name)));
+            } else if variables.is_empty() {
+                env.faults.push((1, "it sets no variable; write NETWORK_PROVIDER=none if that is meant".into()));
+            }
+        }
         env.check_agreement(&settings);
         env.faults.sort();
         env.faults.dedup();

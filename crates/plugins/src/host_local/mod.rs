@@ -20,6 +20,10 @@ pub use config::{Settings, lease_folder};
 pub struct HostLocal;
 
 impl Verbs for HostLocal {
+    fn validate(&self, call: &Call<'_>, args: &Args) -> Result<()> {
+        Settings::parse(call, args).map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let settings = Settings::parse(call, &attachment.args()?)?;
         // The record only lets a lease free itself, so we do without if we must. If it is locked, our caller is

@@ -3,7 +3,7 @@
 //! What the pod receives is shaped as it leaves the host end of its veth. What it sends is redirected through an
 //! ifb, because only outgoing traffic can be queued.
 
-use cni::{AddResult, Attachment, Interface, Version};
+use cni::{AddResult, Args, Attachment, Interface, Version};
 use kernel::{Bucket, Link, LinkChange, LinkKind, NewLink, Shaping};
 use serde::Deserialize;
 use store::{Key, Limit, Limits, Result};
@@ -28,6 +28,10 @@ pub struct Bandwidth;
 impl Verbs for Bandwidth {
     fn oldest_version(&self) -> Version {
         Version::V0_3_0
+    }
+
+    fn validate(&self, call: &Call<'_>, _: &Args) -> Result<()> {
+        Rates::parse(call).map(drop)
     }
 
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
@@ -86,7 +90,6 @@ impl Verbs for Bandwidth {
     }
 
     fn status(&self, call: &Call<'_>) -> Result<()> {
-        Rates::parse(call)?;
         call.node.store.check_writable()
     }
 }

@@ -2,7 +2,7 @@
 
 use cni::{Attachment, AttachmentId};
 use kernel::LinkId;
-use store::{Feature, Key, Result};
+use store::{Feature, Key, Result, Sandbox};
 
 use crate::call::Call;
 use crate::gc::Collector;
@@ -21,7 +21,13 @@ pub fn del(
     let found = Ipam::find_for_del(call, record.is_some() || call.peek(&["prevResult"]).is_some());
     let ipam = found.as_ref().unwrap_or(&Ipam::None);
     in_order(call, (&attachment.id, &attachment.netns), ipam, || {
-        record.map_or(Ok(()), |record| call.node.dismantle(record))?;
+        if let Some(mut record) = record.cloned() {
+            // The runtime may know the namespace by another path by now.
+            let inode = record.device.as_ref().and(record.sandbox.as_ref()).map(|sandbox| sandbox.inode);
+            let same = inode.and_then(|inode| Sandbox::at(&attachment.netns).filter(|now| now.inode == inode));
+            record.sandbox = same.or(record.sandbox);
+            call.node.dismantle(&record)?;
+        }
         if record.is_none_or(|record| !record.has_interface()) {
             remove_unrecorded(ipam)?;
         }
@@ -54,7 +60,7 @@ pub fn gc(call: &Call<'_>, features: &[Feature]) -> Result<()> {
     let mut collector = Collector::new(call)?;
     collector.records(|entry, record| {
         // Few IPAM plugins have a GC of their own, but each has a DEL.
-        let must_release = matches!(ipam, Ipam::Program(_)) && record.has_interface();
+        let must_release = matches!(ipam, Ipam::Program(_)) && (record.has_interface() || !record.addresses.is_empty());
         let ipam = if must_release { &ipam } else { &Ipam::None };
         in_order(call, (&record.id, ""), ipam, || call.node.discard(record))?;
         entry.remove();

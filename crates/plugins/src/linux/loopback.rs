@@ -1,6 +1,6 @@
 //! `loopback`: brings `lo` up, whatever `CNI_IFNAME` says.
 
-use cni::{AddResult, Attachment, IpConfig};
+use cni::{AddResult, Args, Attachment, IpConfig};
 use kernel::{LinkChange, LinkId};
 use store::Result;
 
@@ -10,6 +10,10 @@ use crate::system::pod::Pod;
 pub struct Loopback;
 
 impl Verbs for Loopback {
+    fn validate(&self, _: &Call<'_>, _: &Args) -> Result<()> {
+        Ok(())
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let prev_result = call.config.prev_result()?;
         let pod = Pod::open(call, attachment)?;

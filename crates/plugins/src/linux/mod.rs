@@ -10,6 +10,8 @@ mod dhcp;
 mod firewall;
 mod flannel;
 mod forwarding;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod iptables;
 mod kept;
 mod keys;

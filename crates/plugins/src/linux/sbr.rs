@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use cni::{AddResult, Attachment, IpConfig};
+use cni::{AddResult, Args, Attachment, IpConfig};
 use kernel::{IpFamily, LinkId, Route, Rtnl, SourceRule};
 use serde::Deserialize;
 use store::Result;
@@ -58,10 +58,8 @@ impl Keys {
         for (ip, table) in ips.iter().zip(free_tables) {
             let (source, family) = (ip.address.addr(), IpFamily::of(ip.address.addr()));
             plan.rules.push(SourceRule { source, table });
-            let is_its = |route: &&Route| {
-                let mut addresses = route.source.into_iter().chain(route.gateway).peekable();
-                addresses.peek().is_none() || addresses.any(|address| ip.address.contains(&address))
-            };
+            // One that no subnet claims, such as through a link-local gateway, serves every address.
+            let is_its = |route: &&Route| claims(ip, route) || !ips.iter().any(|other| claims(other, route));
             let mut routes = Vec::from_iter(main.iter().filter(is_its).copied());
             if let Some(gateway) = self.gateways_of(family).next().or(ip.gateway) {
                 routes.retain(|route| route.destination != family.everything());
@@ -80,6 +78,10 @@ impl Keys {
         }
         plan
     }
+}
+
+fn claims(ip: &IpConfig, route: &Route) -> bool {
+    route.source.iter().chain(&route.gateway).any(|address| ip.address.contains(address))
 }
 
 impl Plan {
@@ -104,8 +106,12 @@ fn replace_routes(pod: &Rtnl, link: &LinkId, old: &[Route], new: &[Route]) -> Re
 pub struct SourceRouting;
 
 impl Verbs for SourceRouting {
+    fn validate(&self, call: &Call<'_>, _: &Args) -> Result<()> {
+        Keys::parse(call).map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
-        let (keys, result, ifname) = (Keys::parse(call)?, call.prev_result()?, &attachment.id.ifname);
+        let (keys, mut result, ifname) = (Keys::parse(call)?, call.prev_result()?, &attachment.id.ifname);
         let mut ips = Vec::from_iter(result.ips_on(ifname));
         if ips.is_empty() {
             return Err(invalid(format!(
@@ -122,6 +128,10 @@ impl Verbs for SourceRouting {
             let main = Vec::from_iter(rtnl.routes(&link)?.into_iter().filter(|route| route.table == Route::MAIN_TABLE));
             let plan = keys.plan(&ips, &main, &[rtnl.tables_with_rules()?, rtnl.tables_with_routes()?].concat());
             plan.apply(rtnl, &link).inspect_err(|_| plan.undo(rtnl, &link).unwrap_or_else(store::warn))?;
+        }
+        // The first plugin's CHECK goes by the result.
+        for route in result.routes.iter_mut().filter(|route| route.dst.prefix_len() == 0 && keys.table.is_none()) {
+            route.gw = keys.gateways_of(IpFamily::of(route.dst.addr())).next().or(route.gw);
         }
         Ok(result)
     }
@@ -150,9 +160,5 @@ impl Verbs for SourceRouting {
     /// All that this plugin changes ends with the pod.
     fn gc(&self, _: &Call<'_>) -> Result<()> {
         Ok(())
-    }
-
-    fn status(&self, call: &Call<'_>) -> Result<()> {
-        Keys::parse(call).map(drop)
     }
 }

@@ -63,6 +63,10 @@ fn list<T: std::str::FromStr>(args: &Args, key: &str, example: &str) -> Result<V
 }
 
 impl Verbs for Static {
+    fn validate(&self, call: &Call<'_>, args: &Args) -> Result<()> {
+        assign(call, args).map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let result = Some(assign(call, &attachment.args()?)?).filter(|result| !result.ips.is_empty());
         result.ok_or_else(|| invalid("no address is given; set ipam.addresses, or have the runtime pass `ips`"))
@@ -81,9 +85,5 @@ impl Verbs for Static {
 
     fn gc(&self, _: &Call<'_>) -> Result<()> {
         Ok(())
-    }
-
-    fn status(&self, call: &Call<'_>) -> Result<()> {
-        assign(call, &Args::default()).map(drop)
     }
 }

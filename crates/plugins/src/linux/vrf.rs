@@ -1,6 +1,6 @@
 //! `vrf`: puts the pod's interface in a VRF of the pod, with its addresses and routes.
 
-use cni::{AddResult, Attachment, IfName};
+use cni::{AddResult, Args, Attachment, IfName};
 use kernel::{AddressOptions, Link, LinkChange, LinkId, LinkKind, NewLink, Route, Rtnl};
 use serde::Deserialize;
 use store::Result;
@@ -77,6 +77,10 @@ fn table_of(vrf: &Link) -> u32 {
 pub struct Vrf;
 
 impl Verbs for Vrf {
+    fn validate(&self, call: &Call<'_>, _: &Args) -> Result<()> {
+        Ok(call.config.decode::<Keys>().map(drop)?)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let (keys, result, ifname) = (call.config.decode::<Keys>()?, call.prev_result()?, &attachment.id.ifname);
         let pod = Pod::open(call, attachment)?;
@@ -115,7 +119,6 @@ impl Verbs for Vrf {
     }
 
     fn status(&self, call: &Call<'_>) -> Result<()> {
-        call.config.decode::<Keys>()?;
         call.require_driver(KIND)
     }
 }

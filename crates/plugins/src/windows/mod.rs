@@ -64,6 +64,11 @@ impl Flavor {
 }
 
 impl Verbs for Flavor {
+    /// What the keys mean depends on the network and the caller, so ADD is the first that can judge them.
+    fn validate(&self, _: &Call<'_>, _: &cni::Args) -> Result<()> {
+        Ok(())
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         add::add(*self, call, attachment)
     }

@@ -7,6 +7,7 @@ mod controller;
 mod daemon_flags;
 mod install_cni;
 mod manifest;
+mod manual;
 mod node_flags;
 mod passed_flags;
 mod range_flags;
@@ -53,6 +54,9 @@ enum Command {
     Manifest(manifest::Manifest),
     Controller(controller::Controller),
     Ranges(ranges::Ranges),
+    Completions(manual::Completions),
+    #[command(hide = true)]
+    ManPages(manual::ManPages),
 }
 
 impl Podwire {
@@ -63,6 +67,8 @@ impl Podwire {
             Command::Manifest(command) => command.execute(),
             Command::Controller(command) => command.execute(),
             Command::Ranges(command) => command.execute(),
+            Command::Completions(command) => command.execute(),
+            Command::ManPages(command) => command.execute(),
         })
     }
 }

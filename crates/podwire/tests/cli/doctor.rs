@@ -15,7 +15,7 @@ pub fn tests() -> Vec<Test> {
         a_config_that_cannot_work_is_named,
         leaked_duplicate_and_scarce_leases_are_named,
         sysctls_ranges_and_the_bridge_are_examined,
-        a_missing_driver_is_named.needs(Need::LackingDriver),
+        a_missing_driver_is_named_on_a_lesser_kernel.needs(Need::LackingDriver),
         a_full_conntrack_table_is_named,
         each_kind_of_firewall_is_named_exactly_when_it_drops,
     ]
@@ -131,7 +131,7 @@ fn sysctls_ranges_and_the_bridge_are_examined() {
     assert_fault(&host, "sysctls", "Services fail between pods on the bridge");
 }
 
-fn a_missing_driver_is_named() {
+fn a_missing_driver_is_named_on_a_lesser_kernel() {
     let (host, driver) = (host(), lacking_driver().unwrap());
     configure(&host, json!([{"type": driver}]));
     assert_fault(&host, "kernel", &format!("lacks {driver} links (CONFIG_"));

@@ -239,11 +239,13 @@ fn a_fault_names_its_line_and_nothing_is_written() {
         ("CNI_HASH=da39a3ee5e6b4b0d3255bfef95601890afd80709\nCNI_TAR=/a", "SHA-1 proves nothing"),
         ("CLUSTER_IP_RANGE=10.0.0.0/8\nSERVICE_CLUSTER_IP_RANGE=10.96.0.0/12", "overlaps"),
         ("ENABLE_MANIFEST_URL=true", "needs MANIFEST_URL"),
+        ("NETWORK_PROVDER=cni", "write NETWORK_PROVIDER"),
         ("reboot now", "no assignment"),
     ] {
         node.setup(format!("KUBELET_PORT=1\n{lines}")).exits(1, &["env, line 2: ", words]);
         assert_eq!(node.state(), "");
     }
+    node.setup("# to do").exits(1, &["sets no variable"]);
     node.write(DOCKER, "{\"debug\": true,}");
     node.write("home/bin/kubelet", "");
     let before = node.state();

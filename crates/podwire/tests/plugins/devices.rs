@@ -13,7 +13,7 @@ pub fn tests() -> Vec<Test> {
         a_failed_add_leaves_neither_link_nor_lease,
         del_after_a_refused_add_spares_the_link_that_had_the_name,
         gc_and_a_late_del_free_everything,
-        a_missing_type_of_link_is_named.needs(Need::LackingDriver),
+        a_missing_type_of_link_is_named_on_a_lesser_kernel.needs(Need::LackingDriver),
         a_tap_can_join_a_bridge_of_the_pod,
         a_lent_link_comes_back_as_it_was,
         a_link_is_found_by_its_hardware,
@@ -111,7 +111,7 @@ fn gc_and_a_late_del_free_everything() {
     host.assert_clean();
 }
 
-fn a_missing_type_of_link_is_named() {
+fn a_missing_type_of_link_is_named_on_a_lesser_kernel() {
     let (host, kind) = (host(), harness::lacking_driver().expect("the test needs one"));
     let network = host.network(list([on_segment(kind, json!({"master": "uplink"}))]));
     let words = format!("this kernel has no {kind} links");
@@ -142,6 +142,7 @@ fn a_lent_link_comes_back_as_it_was() {
     let assert_back = || {
         let link = host.link("spare0");
         assert!(link.is("UP") && link["ifalias"] == "rack-7" && link.addresses().is_empty());
+        assert!(link["mtu"] == 1500 && link["address"] == "02:00:00:00:00:07");
         assert_eq!(host.traces(), ["link spare0"]);
     };
     let pod = network.start("a");
@@ -150,11 +151,10 @@ fn a_lent_link_comes_back_as_it_was() {
     network.add(&host.pod("b")).fails(code::CONFLICT, &["another pod may have it"]);
     network.del(&pod).succeeds();
     assert_back();
-    assert!(host.link("spare0")["mtu"] == 1500 && host.link("spare0")["address"] == "02:00:00:00:00:07");
 
     // This is what the kernel does with the hardware of a namespace that ends.
     let pod = network.start("c");
-    host.sh(&format!("nsenter --net={0} ip link set eth0 netns $$; umount {0}", pod.netns_path));
+    host.sh(&format!("nsenter --net={0} ip link set eth0 netns $$; umount {0}; ip link set eth0 up", pod.netns_path));
     network.del(&pod.forgotten()).succeeds();
     assert_back();
 }

@@ -9,6 +9,7 @@ mod devices;
 mod dhcp;
 mod differential;
 mod failed_add;
+mod faults;
 mod firewall;
 mod firewalld;
 mod flannel;
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
             dhcp::tests(),
             differential::tests(),
             failed_add::tests(),
+            faults::tests(),
             firewall::tests(),
             firewalld::tests(),
             flannel::tests(),

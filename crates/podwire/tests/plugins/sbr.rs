@@ -38,7 +38,9 @@ fn keys_choose_the_table_the_gateway_and_the_hints() {
     let pod = host.network(with_sbr(json!({"table": 7}))).start("a");
     assert!(pod.run("ip rule").contains("from 192.0.2.100 lookup 7") && pod.run("ip route").contains("default"));
 
-    let pod = host.network(with_sbr(json!({"gateways": ["192.0.2.9"], "addSourceHints": true}))).start("b");
+    let network = host.network(with_sbr(json!({"gateways": ["192.0.2.9"], "addSourceHints": true})));
+    let pod = network.start("b");
+    network.check(&pod).succeeds();
     assert!(pod.run("ip route show table 100").contains("default via 192.0.2.9"));
     assert_eq!(pod.run("ip route").trim(), "192.0.2.0/24 dev eth0 scope link src 192.0.2.101");
 

@@ -7,6 +7,7 @@ use testkit::harness::{Need, Test};
 use testkit::{Host, Pod, items, text};
 
 use crate::differential::assert_equivalent;
+use crate::faults::{Faults, assert_survives};
 use crate::support::*;
 
 pub fn tests() -> Vec<Test> {
@@ -19,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         ipvlan_pods_share_the_uplink.needs(Need::Driver("ipvlan")),
         a_vlan_pod_has_its_tag_to_itself.needs(Need::Driver("vlan")),
         a_vrf_takes_interfaces_with_their_routes_and_goes_with_the_last.needs(Need::Driver("vrf")),
+        a_vlan_in_a_vrf_survives_every_kill.needs(Need::Driver("vrf")).needs(Need::Program("strace")),
         these_links_are_as_the_reference_makes_them.needs(Need::Driver("ipvlan")).needs(Need::Reference),
     ]
 }
@@ -162,4 +164,9 @@ fn these_links_are_as_the_reference_makes_them() {
     assert_equivalent(&list([on_segment("vlan", json!({"master": "uplink", "vlanId": 7}))]), "1.0.0");
     let without_routes = json!({"ipam": {"type": "host-local", "subnet": V4_SUBNET}});
     assert_equivalent(&list([on_segment("dummy", without_routes), vrf]), "1.0.0");
+}
+
+fn a_vlan_in_a_vrf_survives_every_kill() {
+    let plugins = [json!({"type": "vlan", "master": "uplink", "vlanId": 7}), json!({"type": "vrf", "vrfname": "blue"})];
+    assert_survives(&host(), list(plugins), Faults::Kills);
 }

@@ -78,6 +78,8 @@ fn object(kind: &str, tree: &Tree) -> Result<Option<Object>, Fault> {
         "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" | "ReplicationController" | "Job" => "spec.template.",
         "CronJob" => "spec.jobTemplate.spec.template.",
         _ if kind.eq_ignore_ascii_case("NetworkPolicy") => return Err(("kind".into(), "write NetworkPolicy".into())),
+        // To pass over its items would drop policies unseen.
+        _ if matches!(tree.get("items"), Some(Tree::List(_))) => return Err(("kind".into(), "write List".into())),
         _ => return Ok(None),
     };
     if kind == "NetworkPolicy" && tree.text("apiVersion").is_some_and(|version| version != "networking.k8s.io/v1") {
@@ -164,6 +166,7 @@ mod tests {
             ),
             (policy("  - from: [\n"), "a.yaml:8: not valid YAML"),
             ("kind: Pod\nmetadata:\n  name: a\n  labels: {v: 1}".into(), "a.yaml:4: metadata.labels.v: invalid type"),
+            ("kind: list\nitems: []".into(), "a.yaml:1: kind: write List"),
             ("hello".into(), "a.yaml:1: this is not a Kubernetes object"),
         ] {
             let error = read("a.yaml", text.as_bytes()).unwrap_err().to_string();

@@ -155,10 +155,12 @@ impl Leases {
             fs::hard_link(&draft, &path)
         };
         let written = write();
-        let _ = fs::remove_file(&draft);
-        match written {
-            Ok(()) => self.index.insert(address, &id.container_id),
-            Err(_) => self.index.distrust(),
+        if written.is_ok() {
+            self.index.insert(address, &id.container_id);
+        }
+        // A draft that stays would block the next lease, until the folder is read afresh.
+        if fs::remove_file(&draft).is_err() || written.is_err() {
+            self.index.distrust();
         }
         written.map_err(Error::file("write lease", &path))
     }

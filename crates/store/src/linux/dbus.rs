@@ -65,15 +65,20 @@ impl Connection {
     pub fn call(&mut self, object: &Object, method: &str, arguments: &[&str]) -> io::Result<Reply> {
         self.serial += 1;
         self.stream.get_mut().write_all(&encode(self.serial, object, method, arguments))?;
-        loop {
-            let mut message = vec![0; FIXED_HEADER_BYTES];
-            self.stream.read_exact(&mut message)?;
-            let length = Message(&message).length().filter(|length| *length <= MOST_BYTES);
-            message.resize(length.ok_or(ErrorKind::InvalidData)?, 0);
-            self.stream.read_exact(&mut message[FIXED_HEADER_BYTES..])?;
-            if let Some(reply) = Message(&message).reply_to(self.serial) {
-                return Ok(reply);
-            }
+        await_reply(&mut self.stream, self.serial)
+    }
+}
+
+/// Passes over signals, and the replies to earlier calls.
+pub fn await_reply(stream: &mut impl Read, serial: u32) -> io::Result<Reply> {
+    loop {
+        let mut message = vec![0; FIXED_HEADER_BYTES];
+        stream.read_exact(&mut message)?;
+        let length = Message(&message).length().filter(|length| *length <= MOST_BYTES);
+        message.resize(length.ok_or(ErrorKind::InvalidData)?, 0);
+        stream.read_exact(&mut message[FIXED_HEADER_BYTES..])?;
+        if let Some(reply) = Message(&message).reply_to(serial) {
+            return Ok(reply);
         }
     }
 }

@@ -14,7 +14,7 @@ impl Node {
         if record.boot_id != self.store.boot_id()? {
             return Ok(());
         }
-        let namespace = record.sandbox.as_ref().and_then(Sandbox::open);
+        let namespace = record.sandbox.as_ref().map_or(Ok(None), Sandbox::open)?;
         let pod = namespace.map(|namespace| namespace.enter(Rtnl::open)?).transpose()?;
         match (device, pod) {
             (Device::Made(_), None) => Ok(()),
@@ -24,13 +24,20 @@ impl Node {
                 let links = links.into_iter().flatten().filter(|link| link.kind == *kind);
                 Ok(pod.delete_links(&Vec::from_iter(links.map(|link| link.id)))?)
             }
-            (Device::Lent { name, alias, up }, pod) => {
+            (Device::Lent { name, alias, up, mac, mtu }, pod) => {
                 let host = self.rtnl()?;
                 let found = match &pod {
                     Some(pod) => lent_link(pod, name)?.map(|link| (pod, link)),
                     None => await_return(host, name)?.map(|link| (host, link)),
                 };
                 if let Some((place, link)) = found {
+                    // A link that is up cannot be renamed.
+                    place.change_link(&link.id, LinkChange::DOWN)?;
+                    // `tuning` may not have had its DEL. The link must come back all the same.
+                    let (mac, mtu) = (mac.filter(|mac| link.mac != Some(*mac)), *mtu);
+                    place
+                        .change_link(&link.id, LinkChange { mac, mtu, ..LinkChange::default() })
+                        .unwrap_or_else(crate::warn);
                     if host.link(name)?.is_some_and(|other| other.alias != *name) {
                         crate::warn(format_args!(
                             "link {} keeps another name, as the node has a new {name:?}",

@@ -75,6 +75,15 @@ impl Node {
             return Ok(());
         }
         let Some(mut firewalld) = Firewalld::find()? else { return Ok(()) };
-        addresses.iter().try_for_each(|address| firewalld.remove(zone, *address))
+        // A late DEL must spare the pod that has the address now.
+        let taken = self.passages_of_others(record)?;
+        addresses.iter().filter(|it| !taken.contains(it)).try_for_each(|address| firewalld.remove(zone, *address))
+    }
+
+    /// The addresses that the firewall lets through for other attachments of this boot.
+    pub fn passages_of_others(&self, record: &Record) -> Result<Vec<IpAddr>> {
+        let is_other = |other: &Record| other.boot_id == record.boot_id && other.key() != record.key();
+        let passages = self.store.records()?.into_iter().filter(is_other).filter_map(|other| other.passage);
+        Ok(passages.flat_map(|passage| passage.addresses).collect())
     }
 }

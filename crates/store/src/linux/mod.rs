@@ -4,6 +4,8 @@ mod agent;
 mod dbus;
 mod device;
 mod firewalld;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod index;
 mod node;
 mod rules;

@@ -37,7 +37,6 @@ impl Node {
     /// afterwards: an address must not be handed out while anything still answers to it.
     pub fn dismantle(&self, record: &Record) -> Result<()> {
         self.remove_rules(record, Feature::ALL)?;
-        self.leave_zone(record)?;
         self.remove_device(record)?;
         let mut links = Vec::new();
         if let Some(name) = &record.host_link {
@@ -49,7 +48,10 @@ impl Node {
             }
             links.extend(self.ifb(&record.network, &record.id)?);
         }
-        if links.is_empty() { Ok(()) } else { Ok(self.rtnl()?.delete_links(&links)?) }
+        if !links.is_empty() {
+            self.rtnl()?.delete_links(&links)?;
+        }
+        self.leave_zone(record)
     }
 
     /// Lifts an attachment's bandwidth limits and leaves it working.

@@ -19,16 +19,16 @@ impl Sandbox {
     }
 
     /// The namespace, unless the runtime has let go of it.
-    pub fn open(&self) -> Option<Namespace> {
-        Namespace::open(&self.path).ok()?.filter(|namespace| namespace.id().is_ok_and(|inode| inode == self.inode))
+    pub fn open(&self) -> kernel::Result<Option<Namespace>> {
+        match Namespace::open(&self.path) {
+            Ok(Some(namespace)) => Ok((namespace.id()? == self.inode).then_some(namespace)),
+            Err(error) if error.is_not_found() => Ok(None),
+            other => other,
+        }
     }
 
     /// Whether the runtime has let go of the namespace. Its links may outlast that.
     pub fn is_released(&self) -> bool {
-        match Namespace::open(&self.path) {
-            Ok(Some(namespace)) => namespace.id().is_ok_and(|inode| inode != self.inode),
-            Ok(None) => true,
-            Err(error) => error.is_not_found(),
-        }
+        matches!(self.open(), Ok(None))
     }
 }

@@ -1,7 +1,9 @@
 //! The benchmarks. Each measures the release build and returns a table of its targets.
 
+mod chart;
 mod cloud_ranges;
 mod cni_calls;
+mod crowded_node;
 mod network_policy;
 mod node_agent;
 mod node_ranges;
@@ -9,7 +11,7 @@ mod node_tools;
 mod pod_setup;
 mod table;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{fs, io};
 
@@ -35,6 +37,8 @@ pub struct Args {
 enum Benchmark {
     /// ADD and DEL, beside the reference plugins
     PodSetup,
+    /// ADD and DEL among 1,000 pods and 10,000 host ports
+    CrowdedNode,
     /// The controller, beside kube-controller-manager
     NodeRanges,
     /// The agent, and the path between pods
@@ -61,6 +65,7 @@ pub fn run(args: &Args) -> Result<()> {
     for benchmark in if args.names.is_empty() { Benchmark::value_variants() } else { &args.names } {
         let table = match benchmark {
             Benchmark::PodSetup => pod_setup::run(&dist, &results, args.quick)?,
+            Benchmark::CrowdedNode => crowded_node::run(&dist, &results, args.quick)?,
             Benchmark::NodeRanges => node_ranges::run(&dist, &results, args.quick)?,
             Benchmark::NodeAgent => node_agent::run(&dist, &results, args.quick)?,
             Benchmark::CniCalls => cni_calls::run(&dist, &results, args.quick)?,
@@ -85,4 +90,12 @@ fn run_tool<T: DeserializeOwned>(name: &str, dist: &Path, results: &Path, quick:
     command.arg("--podwire").arg(dist.join("podwire")).arg("--json").arg(&json).args(quick.then_some("--quick"));
     shell::run(command.stdout(io::stderr()))?;
     Ok(serde_json::from_slice(&fs::read(json)?)?)
+}
+
+/// Installs the plugins in a folder of their own, and returns it.
+fn install_plugins(dist: &Path, results: &Path) -> Result<PathBuf> {
+    let plugins = results.join("plugins");
+    shell::empty_folder(&plugins)?;
+    shell::read(Command::new(dist.join("podwire")).args(["install-cni", "--bin-dir"]).arg(&plugins))?;
+    Ok(plugins)
 }

@@ -8,6 +8,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
+use super::chart::{self, Group};
 use super::table::{Row, Table, Target};
 use crate::{dist, setup, shell};
 
@@ -57,14 +58,7 @@ impl Report {
 /// Runs the benchmark on the binaries in `dist`, and leaves every metric in `results` as JSON.
 pub fn run(dist: &Path, results: &Path, quick: bool) -> Result<Table> {
     let reference = setup::reference_plugins()?;
-    let plugins = results.join("plugins");
-    if plugins.exists() {
-        fs::remove_dir_all(&plugins)?;
-    }
-    fs::create_dir(&plugins)?;
-    let mut install = Command::new(dist.join("podwire"));
-    shell::run(install.args(["install-cni", "--bin-dir"]).arg(&plugins).stdout(io::stderr()))?;
-
+    let plugins = super::install_plugins(dist, results)?;
     let contenders = [(REFERENCE, reference.as_path()), (OURS[0], &plugins), (OURS[1], &plugins)];
     let size: &[_] = if quick { &["--quick"] } else { &["--pods", "110"] };
     let compared = measure(&contenders, size, &results.join("pod-setup.json"))?;
@@ -72,6 +66,7 @@ pub fn run(dist: &Path, results: &Path, quick: bool) -> Result<Table> {
     let size = ["--pods", if quick { "20" } else { "250" }, "--burst", "1", "--rounds", "1"];
     let filled = measure(&contenders[1..], &size, &results.join("pod-setup-growth.json"))?;
 
+    fs::write(results.join("pod-setup.svg"), draw(&compared)?)?;
     tabulate(&compared, &filled, fs::metadata(dist.join("podwire-cni"))?.len())
 }
 
@@ -83,6 +78,17 @@ fn measure(contenders: &[(&str, &Path)], size: &[&str], json: &Path) -> Result<R
     command.arg(format!("--merged={}=podwire", OURS[1])).args(size).arg("--json").arg(json);
     shell::run(command.stdout(io::stderr()))?;
     Ok(serde_json::from_slice(&fs::read(json)?)?)
+}
+
+fn draw(report: &Report) -> Result<String> {
+    let bars = |scenario: &String| -> Result<_> {
+        let times = [REFERENCE, OURS[0], OURS[1]]
+            .into_iter()
+            .map(|who| Ok((who, report.get(scenario, who, "add_wall_median_ms")?)));
+        Ok(Group { name: scenario.clone(), bars: times.collect::<Result<_>>()? })
+    };
+    let groups = report.scenarios.keys().map(bars).collect::<Result<Vec<_>>>()?;
+    Ok(chart::bars("The time that ADD takes, each beside the reference plugins' own", " ms", &groups))
 }
 
 fn tabulate(compared: &Report, filled: &Report, plugin_bytes: u64) -> Result<Table> {

@@ -71,7 +71,11 @@ pub(super) fn parse(call: &Call<'_>, _: &Args) -> Result<Box<dyn Driver>> {
 impl Choice {
     fn find(&self, host: &Rtnl) -> Result<Link> {
         let (found, what) = match self {
-            Self::Name(name) => (host.link(name)?, format!("{name:.40?}")),
+            Self::Name(name) => {
+                // One that a dead namespace has handed back after its DEL still has the pod's name for it.
+                let by_alias = || host.links().map(|links| links.into_iter().find(|link| link.alias == *name));
+                (host.link(name)?.map_or_else(by_alias, |link| Ok(Some(link)))?, format!("{name:.40?}"))
+            }
             Self::Mac(mac) => {
                 (host.links()?.into_iter().find(|it| it.mac == Some(*mac)), format!("with the MAC {mac}"))
             }
@@ -94,11 +98,15 @@ impl Driver for Choice {
     fn provide(&self, job: &mut Job<'_>) -> Result<()> {
         let host = job.call.node.rtnl()?;
         let link = self.find(host)?;
-        job.record.device =
-            Some(Device::Lent { name: link.id.name.clone(), alias: link.alias.clone(), up: link.is_up() });
+        let (name, alias) = match self {
+            Self::Name(name) if *name == link.alias => (name.clone(), String::new()),
+            _ => (link.id.name.clone(), link.alias.clone()),
+        };
+        let (up, mac, mtu) = (link.is_up(), link.mac, Some(link.mtu));
+        job.record.device = Some(Device::Lent { name: name.clone(), alias, up, mac, mtu });
         job.save()?;
         // The alias is how the reference, too, remembers the name to give back.
-        Ok(host.move_link(&link.id, &job.pod.namespace, &job.attachment.id.ifname, &link.id.name)?)
+        Ok(host.move_link(&link.id, &job.pod.namespace, &job.attachment.id.ifname, &name)?)
     }
 
     fn outside_kernel(&self) -> Option<Interface> {

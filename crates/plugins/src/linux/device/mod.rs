@@ -113,9 +113,13 @@ impl Plugin {
         let mut record = call.new_record(attachment)?;
         record.device = match self.kind {
             Some(kind) => Some(Device::Made(kind.into())),
-            None => {
-                (!link.alias.is_empty()).then(|| Device::Lent { name: link.alias, alias: String::new(), up: false })
-            }
+            None => (!link.alias.is_empty()).then(|| Device::Lent {
+                name: link.alias,
+                alias: String::new(),
+                up: false,
+                mac: None,
+                mtu: None,
+            }),
         };
         call.node.remove_device(&record)
     }
@@ -139,6 +143,10 @@ fn configure(job: &Job<'_>, result: &AddResult) -> Result<Interface> {
 }
 
 impl Verbs for Plugin {
+    fn validate(&self, call: &Call<'_>, args: &Args) -> Result<()> {
+        (self.parse)(call, args).map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let driver = (self.parse)(call, &attachment.args()?)?;
         Job::run(call, attachment, |job| self.connect(job, &*driver))
@@ -168,7 +176,6 @@ impl Verbs for Plugin {
     }
 
     fn status(&self, call: &Call<'_>) -> Result<()> {
-        (self.parse)(call, &Args::default())?;
         self.require_driver(call)?;
         call.node.store.check_writable()?;
         Ipam::find(call)?.status(call)

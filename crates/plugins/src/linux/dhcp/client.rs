@@ -41,7 +41,7 @@ impl Patience<'_> {
 impl<'a> Client<'a> {
     /// `None` if the pod or its link has gone.
     pub fn open(sandbox: &Sandbox, tenant: &'a Tenant, manners: Manners) -> Result<Option<Self>> {
-        let Some(namespace) = sandbox.open() else { return Ok(None) };
+        let Some(namespace) = sandbox.open()? else { return Ok(None) };
         namespace.enter(|| {
             let rtnl = Rtnl::open()?;
             let Some(link) = rtnl.link(&tenant.id.ifname)? else { return Ok(None) };

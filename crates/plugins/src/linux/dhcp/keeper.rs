@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use cni::Code;
 use kernel::{LinkChange, Station};
-use store::{Error, Result, warn};
+use store::{Error, Result, Sandbox, warn};
 
 use super::client::{Client, Patience};
 use super::flags::Manners;
@@ -34,7 +34,7 @@ enum Renewal {
 impl Keeper<'_> {
     pub fn acquire(&self, tenant: &Tenant) -> Result<Lease> {
         let (ifname, netns) = (&tenant.id.ifname, &tenant.netns);
-        let sandbox = self.folder.sandbox(tenant).ok_or_else(|| {
+        let sandbox = Sandbox::at(&self.folder.netns(tenant)).ok_or_else(|| {
             let cure = "in a container, give it the node's root and -hostprefix";
             Error::new(Code::INVALID_NETNS, format!("the DHCP daemon finds no network namespace at {netns:?}; {cure}"))
         })?;

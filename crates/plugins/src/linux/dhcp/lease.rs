@@ -63,7 +63,8 @@ impl Lease {
 
     /// The pod, unless it has gone.
     pub fn sandbox(&self, folder: &Folder) -> Option<Sandbox> {
-        folder.sandbox(&self.tenant).filter(|sandbox| sandbox.inode == self.inode && self.boot_id == folder.boot_id)
+        let sandbox = Sandbox { path: folder.netns(&self.tenant), inode: self.inode };
+        (self.boot_id == folder.boot_id && !sandbox.is_released()).then_some(sandbox)
     }
 }
 
@@ -81,9 +82,9 @@ impl Folder {
         Self { path, prefix: prefix.into(), boot_id: store.boot_id().unwrap_or_default().into() }
     }
 
-    /// The namespace that is at a tenant's path now.
-    pub fn sandbox(&self, tenant: &Tenant) -> Option<Sandbox> {
-        Sandbox::at(&format!("{}{}", self.prefix, tenant.netns))
+    /// Where this process finds a tenant's namespace.
+    pub fn netns(&self, tenant: &Tenant) -> String {
+        format!("{}{}", self.prefix, tenant.netns)
     }
 
     pub fn load(&self, network: &NetworkName, id: &AttachmentId) -> Option<Lease> {

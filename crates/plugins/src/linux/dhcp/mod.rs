@@ -6,7 +6,7 @@ mod client;
 pub mod daemon;
 mod flags;
 mod keeper;
-mod lease;
+pub mod lease;
 pub mod message;
 mod options;
 
@@ -23,6 +23,7 @@ use lease::{Folder, Tenant};
 use message::Terms;
 
 const SOCKET: &str = "/run/cni/dhcp.sock";
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(15);
 
 /// What the plugin asks of the daemon, as one line of JSON. The answer is one too: a `Result<Option<Terms>>`.
 #[derive(Serialize, Deserialize)]
@@ -38,6 +39,10 @@ enum Order {
 pub struct Dhcp;
 
 impl Verbs for Dhcp {
+    fn validate(&self, call: &Call<'_>, args: &Args) -> Result<()> {
+        options::Keys::parse(call)?.provided(args).map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let keys = options::Keys::parse(call)?;
         let netns = path::absolute(&attachment.netns).map_err(Error::file("find", attachment.netns.as_ref()))?;
@@ -87,7 +92,6 @@ impl Verbs for Dhcp {
     }
 
     fn status(&self, call: &Call<'_>) -> Result<()> {
-        options::Keys::parse(call)?.provided(&Args::default())?;
         ask(call, &Order::Ping).map(drop)
     }
 }
@@ -101,9 +105,10 @@ fn ask(call: &Call<'_>, order: &Order) -> Result<Option<Terms>> {
     Ok(exchange(call, order).map_err(|cause| no_daemon(call, cause))??)
 }
 
-/// It waits for as long as the daemon does, which bounds each of its own waits.
 fn exchange(call: &Call<'_>, order: &Order) -> io::Result<cni::Result<Option<Terms>>> {
     let mut stream = UnixStream::connect(socket(call))?;
+    // The daemon has its own limit on the search for an address.
+    stream.set_read_timeout((!matches!(order, Order::Acquire(_))).then_some(PATIENCE))?;
     send(&mut stream, order)?;
     receive(&stream)
 }

@@ -7,7 +7,7 @@ mod openings;
 mod reference;
 mod rules;
 
-use cni::{AddResult, Attachment, Code, Version};
+use cni::{AddResult, Args, Attachment, Code, Version};
 use kernel::{IpFamily, Link, PortFlags};
 use serde::Deserialize;
 use store::{Entry, Error, Feature, Firewalld, Passage, Record, Result};
@@ -39,6 +39,9 @@ enum IngressPolicy {
 impl Keys {
     fn parse(call: &Call<'_>) -> Result<Self> {
         let keys: Self = call.config.decode()?;
+        if !keys.zone().chars().all(|c| c.is_ascii_alphanumeric() || "_-/".contains(c)) {
+            return Err(invalid(format!("firewalldZone: {:.40?} cannot be a zone; correct the name", keys.zone())));
+        }
         rules::check_admin_chain(keys.admin_chain()).map(|()| keys)
     }
 
@@ -93,6 +96,10 @@ impl Verbs for Firewall {
         Version::V0_4_0
     }
 
+    fn validate(&self, call: &Call<'_>, _: &Args) -> Result<()> {
+        Keys::parse(call).map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let (keys, result) = (Keys::parse(call)?, call.prev_result()?);
         let mut firewalld = keys.firewalld()?;
@@ -113,11 +120,20 @@ impl Verbs for Firewall {
         }
         record.passage = Some(passage.clone());
         entry.save(&record)?;
+        let mut has_opened_any = firewalld.is_none();
         let opened = match &mut firewalld {
-            Some(firewalld) => passage.addresses.iter().try_for_each(|address| firewalld.add(keys.zone(), *address)),
+            Some(firewalld) => passage
+                .addresses
+                .iter()
+                .try_for_each(|address| firewalld.add(keys.zone(), *address).inspect(|()| has_opened_any = true)),
             None => call.node.add_rules(&record, FEATURE),
         };
-        opened.map(|()| result).inspect_err(|_| withdraw(call, entry, &record).unwrap_or_else(store::warn))
+        match opened {
+            Ok(()) => return Ok(result),
+            Err(_) if has_opened_any => withdraw(call, entry, &record).unwrap_or_else(store::warn),
+            Err(_) => entry.release(|record| record.passage = None),
+        }
+        opened.map(|()| result)
     }
 
     fn del(&self, call: &Call<'_>, attachment: &Attachment) -> Result<()> {
@@ -132,11 +148,13 @@ impl Verbs for Firewall {
         let mut record = call.new_record(attachment)?;
         let mut passage = keys.passage(&result, keys.backend != "iptables");
         // A late DEL must spare the pod that has the address now.
-        let others = Vec::from_iter(call.node.store.records()?.into_iter().filter_map(|other| other.passage));
-        passage.addresses.retain(|address| !others.iter().any(|other| other.addresses.contains(address)));
+        let taken = call.node.passages_of_others(&record)?;
+        passage.addresses.retain(|address| !taken.contains(address));
         reference::remove(call, &passage.addresses)?;
         record.passage = Some(passage);
-        call.node.leave_zone(&record)
+        // This also follows an ADD that firewalld refused, and would be refused for ever.
+        call.node.leave_zone(&record).unwrap_or_else(store::warn);
+        Ok(())
     }
 
     fn check(&self, call: &Call<'_>, attachment: &Attachment) -> Result<()> {

@@ -32,7 +32,13 @@ pub fn make(call: &Call<'_>, wishes: &Wishes<'_>) -> Result<()> {
     let _lock = call.node.store.lock_rules()?;
     gaps(netfilter, wishes, &openings)?.iter().try_for_each(|gap| match gap {
         Gap::Legacy(family, openings) => fill_legacy(*family, openings),
-        Gap::Nft(table, openings) => fill_nft(netfilter, *table, openings),
+        Gap::Nft(table, openings) => match fill_nft(netfilter, *table, openings, Rule::clone) {
+            // A kernel without iptables' extensions has no iptables to be considerate of.
+            Err(Error::Kernel(error)) if error.is_not_found() => {
+                fill_nft(netfilter, *table, openings, rules::without_extensions)
+            }
+            outcome => outcome,
+        },
         Gap::Native(table, chain) => {
             let (rule, mut transaction) = (rules::native(), Transaction::default());
             transaction.insert_rule(*table, chain, &rule);
@@ -102,7 +108,8 @@ fn chains<'a>(openings: &[&'a Opening]) -> BTreeSet<&'a str> {
     openings.iter().flat_map(|opening| [Some(opening.chain.as_str()), opening.target()]).flatten().collect()
 }
 
-fn fill_nft(netfilter: &Netfilter, table: Table, openings: &[&Opening]) -> Result<()> {
+fn fill_nft(netfilter: &Netfilter, table: Table, openings: &[&Opening], spell: fn(&Rule) -> Rule) -> Result<()> {
+    let rules = Vec::from_iter(openings.iter().map(|opening| spell(&opening.rule)));
     let mut new_chains = Vec::new();
     for name in chains(openings) {
         let hook =
@@ -113,7 +120,7 @@ fn fill_nft(netfilter: &Netfilter, table: Table, openings: &[&Opening]) -> Resul
     }
     let mut transaction = Transaction::default();
     new_chains.iter().for_each(|chain| transaction.add_chain(table, chain));
-    for Opening { chain, is_last, rule, .. } in openings {
+    for (Opening { chain, is_last, .. }, rule) in openings.iter().zip(&rules) {
         if *is_last { transaction.append_rule(table, chain, rule) } else { transaction.insert_rule(table, chain, rule) }
     }
     Ok(netfilter.commit(&transaction)?)

@@ -78,6 +78,15 @@ pub fn native() -> Rule {
     Rule::new(PODS_PASS, [If(Test::Marked(PASSAGE_MARK)), Statement::Verdict(Verdict::Accept)])
 }
 
+/// The same rule, with the same comment, in nftables' own terms.
+pub fn without_extensions(rule: &Rule) -> Rule {
+    let plain = |statement: &Statement| match statement {
+        IfIptablesSeesMark(bits) => If(Test::Marked(*bits)),
+        other => other.clone(),
+    };
+    Rule::new(rule.purpose, rule.statements.iter().map(plain))
+}
+
 impl Wishes<'_> {
     /// In the order in which to add them.
     pub fn iptables(&self) -> Vec<Opening> {

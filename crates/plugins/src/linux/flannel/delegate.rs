@@ -1,6 +1,6 @@
 //! The config that `flannel` makes for another plugin, and the call of that plugin.
 
-use cni::{AddResult, Attachment, Config, Invocation, Plugin, PluginType, Verb, json};
+use cni::{AddResult, Attachment, Config, Invocation, Plugin, PluginType, Request, Verb, json};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use store::Result;
@@ -63,8 +63,8 @@ impl Delegate {
         for key in PASSED_ON {
             call.peek(&[key]).into_iter().for_each(|value| set(&mut document, key, value.clone()));
         }
-        let mut request = call.request.clone();
-        request.config = Config::parse(Value::from(document).to_string().into())?;
+        let config = Config::parse(Value::from(document).to_string().into())?;
+        let request = Request::new(config, call.request.path.clone());
         let Keys { r#type: name } = request.config.decode().map_err(|error| error.about("delegate"))?;
         if name.as_str() == "flannel" {
             return Err(invalid("delegate.type is flannel itself; name a plugin such as bridge"));

@@ -8,7 +8,7 @@ pub mod subnet_file;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use cni::{AddResult, Attachment, Verb};
+use cni::{AddResult, Args, Attachment, Code, Verb};
 use store::Result;
 
 use crate::call::{Call, Verbs};
@@ -19,9 +19,16 @@ use subnet_file::SubnetFile;
 const DATA_DIR: &str = "/var/lib/cni/flannel";
 const SUBNET_FILE: &str = "/run/flannel/subnet.env";
 
+const FAULTS_OF_CONFIG: [Code; 4] =
+    [Code::INCOMPATIBLE_VERSION, Code::DECODING, Code::INVALID_CONFIG, Code::PLUGIN_FAILED];
+
 pub struct Flannel;
 
 impl Verbs for Flannel {
+    fn validate(&self, call: &Call<'_>, _: &Args) -> Result<()> {
+        Delegate::render(call, &SubnetFile::default()).map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let (delegate, (path, earlier)) = (Delegate::render(call, &subnet_file(call)?)?, kept_config(call, attachment));
         if earlier.is_none() {
@@ -41,7 +48,10 @@ impl Verbs for Flannel {
             // The file may have been lost. But if no ADD got as far as writing it, this DEL must not fail either.
             None => {
                 let outcome = for_removal(call).and_then(|it| it.call(call, Verb::Del, Some(attachment)));
-                outcome.map_or_else(store::warn, drop);
+                match outcome.map_err(cni::Error::from) {
+                    Err(error) if FAULTS_OF_CONFIG.contains(&error.code) => store::warn(error),
+                    outcome => outcome.map(drop)?,
+                }
             }
         }
         kept::remove(&path)

@@ -3,7 +3,7 @@
 mod conditions;
 mod config;
 
-use cni::{AddResult, Attachment};
+use cni::{AddResult, Args, Attachment};
 use kernel::{IpFamily, Ipv4Setting, Link, NextHop};
 use store::{Entry, Feature, HostPorts, PortTarget, Record, Result};
 
@@ -17,6 +17,10 @@ const FEATURE: &[Feature] = &[Feature::HostPorts];
 pub struct Portmap;
 
 impl Verbs for Portmap {
+    fn validate(&self, call: &Call<'_>, _: &Args) -> Result<()> {
+        parse(call).map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let (ports, result) = (parse(call)?, call.prev_result()?);
         let Some(ports) = ports else { return Ok(result) };
@@ -68,7 +72,6 @@ impl Verbs for Portmap {
     }
 
     fn status(&self, call: &Call<'_>) -> Result<()> {
-        parse(call)?;
         call.node.check_nftables()?;
         call.node.store.check_writable()
     }

@@ -92,6 +92,10 @@ impl Settings {
 pub struct Tuning;
 
 impl Verbs for Tuning {
+    fn validate(&self, call: &Call<'_>, args: &Args) -> Result<()> {
+        Settings::parse(call, args, "eth0").map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         let ifname = attachment.id.ifname.as_str();
         let (settings, mut result) = (Settings::parse(call, &attachment.args()?, ifname)?, call.prev_result()?);
@@ -148,10 +152,6 @@ impl Verbs for Tuning {
 
     fn gc(&self, call: &Call<'_>) -> Result<()> {
         kept::collect(call, &call.data_dir(DATA_DIR), NETWORK_KEY, |id| vec![file_name(id)])
-    }
-
-    fn status(&self, call: &Call<'_>) -> Result<()> {
-        Settings::parse(call, &Args::default(), "eth0").map(drop)
     }
 }
 

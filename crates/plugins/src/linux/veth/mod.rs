@@ -27,6 +27,10 @@ pub enum Flavor {
 }
 
 impl Verbs for Flavor {
+    fn validate(&self, call: &Call<'_>, args: &Args) -> Result<()> {
+        Settings::parse(*self, call, args).map(drop)
+    }
+
     fn add(&self, call: &Call<'_>, attachment: &Attachment) -> Result<AddResult> {
         add::add(call, attachment, &Settings::parse(*self, call, &attachment.args()?)?)
     }

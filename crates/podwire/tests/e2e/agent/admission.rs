@@ -26,7 +26,7 @@ struct Pod {
 }
 
 impl Rig {
-    fn create_pod(&self, name: &str, annotations: Value) -> String {
+    pub fn create_pod(&self, name: &str, annotations: Value) -> String {
         let metadata = json!({"name": name, "labels": {"app": name}, "annotations": annotations});
         let spec = json!({"nodeName": "own", "containers": [{"name": "c", "image": "none"}]});
         self.create(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}));
@@ -56,7 +56,7 @@ impl Rig {
     }
 }
 
-fn policy(name: &str, spec: Value) -> Value {
+pub fn policy(name: &str, spec: Value) -> Value {
     json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": name}, "spec": spec})
 }
 

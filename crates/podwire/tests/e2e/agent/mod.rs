@@ -9,6 +9,7 @@ mod policies;
 mod repairs;
 mod rig;
 mod site;
+mod soak;
 mod traffic;
 mod truth_tables;
 
@@ -22,5 +23,6 @@ pub fn tests() -> Vec<Test> {
         .into_iter()
         .flatten()
         .map(|test| test.needs(Need::ApiServer));
-    with_nodes.chain(without).map(|test| test.within(Duration::from_secs(600))).collect()
+    let soak = soak::tests().into_iter().map(|test| test.needs(Need::ApiServer));
+    with_nodes.chain(without).map(|test| test.within(Duration::from_secs(600))).chain(soak).collect()
 }

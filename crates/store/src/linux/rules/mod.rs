@@ -56,14 +56,14 @@ impl Feature {
 
 /// Chains and sets that work on their own, with one pod's elements in them.
 #[derive(Debug)]
-struct Part {
+pub(super) struct Part {
     table: Table,
     chains: Vec<Chain>,
     sets: Vec<(Set, Vec<Element>)>,
 }
 
 /// What a record calls for.
-fn plan(record: &Record, features: &[Feature]) -> Vec<Part> {
+pub(super) fn plan(record: &Record, features: &[Feature]) -> Vec<Part> {
     let owner = record.key();
     let parts = |feature: &Feature| match feature {
         Feature::Masquerade => masquerade::plan(record, &owner).into_iter().collect(),

@@ -1,0 +1,32 @@
+//! The parsers of a node's files and sockets, for a fuzzer.
+
+use std::fs;
+use std::path::Path;
+
+use super::{Feature, Index, Question, dbus, rules};
+use crate::{Holder, Key, records};
+
+/// Reads the bytes as a record, a lease, an index and a question. `scratch` is an empty folder.
+pub fn stored(bytes: &[u8], scratch: &Path) {
+    if let Some(record) = records::latest(bytes) {
+        let saved = serde_json::to_vec(&record).expect("a record is JSON");
+        assert_eq!(records::latest(&saved).as_ref(), Some(&record));
+        assert_eq!(Key::parse(record.key().as_str()), Some(record.key()));
+        drop((record.to_string(), rules::plan(&record, Feature::ALL)));
+    }
+    let text = String::from_utf8_lossy(bytes);
+    drop((Holder::parse(&text).map(|holder| holder.id()), Key::parse(&text), Question::parse(&text)));
+
+    // Behind the header that names this boot and this folder, anything may follow.
+    let path = scratch.join("index");
+    drop(fs::remove_file(&path));
+    Index::load(&path, scratch, "boot").rebuild(std::iter::empty());
+    let header = fs::read(&path).expect("the index was written");
+    fs::write(&path, [&header[..32], bytes].concat()).expect("the folder is writable");
+    Index::load(&path, scratch, "boot").candidates("a").for_each(drop);
+}
+
+/// Reads the bytes as what a bus sends.
+pub fn dbus(mut bytes: &[u8]) {
+    drop(dbus::await_reply(&mut bytes, 2));
+}

@@ -1,0 +1,21 @@
+//! `cargo deny`, in one fixed version, so that only a change of ours can change its verdict.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::shell;
+
+const VERSION: &str = "0.19.0";
+
+pub fn run() -> Result<()> {
+    let folder = shell::repository("target").join(format!("cargo-deny-{VERSION}"));
+    let program = folder.join("bin/cargo-deny");
+    if !program.exists() {
+        let mut install = Command::new("micromamba");
+        install.args(["create", "-qy", "--override-channels", "-c", "conda-forge", "-p"]).arg(&folder);
+        shell::run(install.arg(format!("cargo-deny={VERSION}"))).context("cannot install cargo-deny")?;
+    }
+    let mut check = Command::new(program);
+    shell::run(check.args(["--locked", "check", "licenses", "bans", "sources"]).current_dir(shell::repository("")))
+}
