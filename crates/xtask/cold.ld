@@ -13,6 +13,13 @@ SECTIONS {
     /* Other programs, GC, CHECK, and the reference's leftovers. */
     *(.text.*7process* .text.*6invoke* .text.*4ipam3run* .text.*9reference* .text.*2gc* .text.*5check* .text.*verify*)
 
+    /* The plugins that few pods use, and the libraries that only they need. */
+    *(.text.*4dhcp* .text.*dhcproto* .text.*hickory* .text.*4idna* .text.*icu_* .text.*signal_hook* .text.*4mpmc* .text.*3net6socket*)
+    *(.text.*6device* .text.*3sbr* .text.*3vrf* .text.*static_ipam* .text.*7flannel* .text.*regex_lite* .text.*dec2flt*)
+
+    /* Those of podman's chain, which then find their code together. */
+    *(.text.*8firewall* .text.*4dbus* .text.*9firewalld* .text.*6tuning*)
+
     /* What the C library brings along: formatted I/O, locales, loading libraries, and unwinding. */
     *printf*.o(.text) *scanf*.o(.text) *strto*.o(.text) *fileops.o(.text) *wgenops.o(.text) *strops.o(.text)
     *gconv*.o(.text) *locale*.o(.text) *loadmsgcat.o(.text) *loadarchive.o(.text) *gettext.o(.text) *plural*.o(.text)
