@@ -6,8 +6,6 @@ use rustix::fs::{self, Mode, OFlags};
 
 use crate::error::{Attempt, Result, last_errno};
 
-const DEVICE: &str = "/dev/net/tun";
-
 /// A link whose other side is whichever program opens it.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Tap {
@@ -20,10 +18,13 @@ pub struct Tap {
 }
 
 impl Tap {
+    /// The driver's file.
+    pub const DEVICE: &str = "/dev/net/tun";
+
     /// Makes the link in the calling thread's namespace. Until the last step it goes with this process.
     pub fn create(&self, name: &str) -> Result<()> {
-        let file = fs::open(DEVICE, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
-        let file = file.doing(|| format!("open {DEVICE}, the kernel's driver of tap links"))?;
+        let file = fs::open(Self::DEVICE, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        let file = file.doing(|| format!("open {}", Self::DEVICE))?;
         let queues = if self.multi_queue { libc::IFF_MULTI_QUEUE } else { 0 };
         let flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_TUN_EXCL | queues) as u16;
         let mut request = [0; size_of::<libc::ifreq>()];

@@ -10,13 +10,14 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::cargo::{self, Artifact};
+use crate::platform::Platform;
 use crate::{dist, setup, shell, windows};
 
 /// Crates whose own tests talk to the kernel, and so are worth repeating on another one.
 const KERNEL_CRATES: &[&str] = &["kernel", "podwire", "runtime", "store"];
 /// In the name of a test that needs a feature which Debian's kernel has and the machine's may lack.
 const STOCK_KERNEL_ONLY: &str = "stock_kernel::";
-/// Emulation is slow, so of the modules of integration tests only those that ask most of the kernel are repeated.
+/// Emulation is slow, so besides the crate `kernel` only the modules that ask most of it are repeated.
 const REPEATED_MODULES: &[&str] = &[
     "stock_kernel",
     "all_in_one",
@@ -65,12 +66,12 @@ enum Tier {
     Unit,
     /// The real binaries on this machine's kernel, in throwaway namespaces
     Kernel,
-    /// Part of the same on Debian's kernel, under emulation
+    /// The programs for Windows, under Wine, against a stand-in for HNS
+    Windows,
+    /// Part of `kernel` on Debian's kernel, under emulation
     StockKernel,
     /// Real pods on real Kubernetes
     E2e,
-    /// The programs for Windows, under Wine, against a stand-in for HNS
-    Windows,
 }
 
 impl Tier {
@@ -85,12 +86,17 @@ impl Tier {
         }
     }
 
+    /// The slow tiers can afford a release build, so they test what is shipped.
+    fn tests_release(self) -> bool {
+        matches!(self, Self::StockKernel | Self::E2e)
+    }
+
     /// Words in the names of the tests that this tier leaves out. A caller who chooses tests gets any that can run.
     fn skips(self, binary: &Artifact, rest: &[String]) -> BTreeSet<String> {
         match self {
             Self::Kernel => [STOCK_KERNEL_ONLY.into()].into(),
             Self::StockKernel => {
-                let is_thinned = rest.is_empty() && binary.target.kind == ["test"];
+                let is_thinned = rest.is_empty() && binary.crate_name() != "kernel";
                 let tests = is_thinned.then(|| list(binary, &[])).flatten().unwrap_or_default();
                 let is_repeated =
                     |test: &String| REPEATED_MODULES.contains(&test.split("::").next().unwrap_or_default());
@@ -134,18 +140,25 @@ pub fn soak(SoakArgs { lifecycles, seed }: &SoakArgs) -> Result<()> {
 
 /// Runs every tier, even after a failure, and sums up.
 fn run_tiers(tiers: &[Tier], rest: &[String], setting: Option<OsString>) -> Result<()> {
-    // Installing and linking a release each leave a core idle.
-    let (variables, binaries) = thread::scope(|scope| {
-        let binaries = scope.spawn(|| cargo::build(cargo::building("test").args(["--workspace", "--no-run"])));
-        (prepare(tiers), binaries.join().expect("building does not panic"))
-    });
-    let (mut variables, mut binaries) = (variables?, binaries?);
-    variables.extend(setting);
+    if tiers != [Tier::Unit] {
+        setup::require_root()?;
+    }
+    // Installing, linking a release and the early tiers each leave a core idle, so they overlap.
+    let chosen = env::var_os("PODWIRE_TEST_BIN_DIR").map(std::path::absolute).transpose()?;
+    let must_build = chosen.is_none() && tiers.iter().any(|tier| tier.tests_release());
+    let mut release = must_build.then(|| thread::spawn(|| dist::build(Platform::Native)));
+    let binaries = thread::spawn(|| cargo::build(cargo::building("test").args(["--workspace", "--no-run"])));
+    let mut variables = prepare(tiers)?;
+    variables.extend(chosen.map(|dir| assignment("PODWIRE_TEST_BIN_DIR", dir)).into_iter().chain(setting));
+    let mut binaries = binaries.join().expect("building does not panic")?;
     binaries.retain(|binary| binary.profile.test);
     binaries.sort_by_cached_key(label);
 
     let (mut summary, mut passed) = (String::new(), true);
     for &tier in tiers {
+        if let Some(release) = release.take_if(|_| tier.tests_release()) {
+            variables.push(assignment("PODWIRE_TEST_BIN_DIR", release.join().expect("building does not panic")?));
+        }
         let start = Instant::now();
         let failed = run_tier(tier, &binaries, &variables, rest);
         let verdict = if failed.is_empty() { "ok".to_owned() } else { format!("FAILED: {}", failed.join(", ")) };
@@ -167,7 +180,6 @@ fn prepare(tiers: &[Tier]) -> Result<Vec<OsString>> {
         return Ok(variables);
     }
 
-    setup::require_root()?;
     setup::programs()?;
     if tiers.contains(&Tier::E2e) || tiers.contains(&Tier::Windows) {
         setup::cluster_tools()?;
@@ -183,16 +195,6 @@ fn prepare(tiers: &[Tier]) -> Result<Vec<OsString>> {
         // The few tests that need them say so themselves.
         Err(error) => eprintln!("going on without the reference plugins: {error}"),
     }
-    // The slow tiers can afford a release build, so they test what is shipped.
-    let is_slow = tiers.contains(&Tier::StockKernel) || tiers.contains(&Tier::E2e);
-    match env::var_os("PODWIRE_TEST_BIN_DIR") {
-        Some(dir) => variables.push(assignment("PODWIRE_TEST_BIN_DIR", std::path::absolute(dir)?)),
-        None if is_slow => {
-            variables.push(assignment("PODWIRE_TEST_BIN_DIR", dist::build(crate::platform::Platform::Native)?))
-        }
-        None => {}
-    }
-    // Last, because it waits for the other build that is not a release.
     if tiers.contains(&Tier::Windows) {
         if env::var_os("PODWIRE_TEST_WINDOWS_DIR").is_none() {
             variables.push(assignment("PODWIRE_TEST_WINDOWS_DIR", windows::build_for_tests()?));

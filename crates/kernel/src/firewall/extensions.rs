@@ -34,7 +34,8 @@ pub fn holds(name: &str, revision: u8, info: Payload<'_>, packet: &Packet) -> Op
             // Other tests than the state matter only if that holds.
             return (tested == 1 || tested & 1 != 0 && !has_state).then_some(has_state);
         }
-        ("mark" | "connmark", 1) => (info.u32()? == 0) != info.after(8).is_set(),
+        ("mark", 1) => (info.u32()? == packet.mark & info.u32_at(4)?) != info.after(8).is_set(),
+        ("connmark", 1) => (info.u32()? == 0) != info.after(8).is_set(),
         ("addrtype", 1) => {
             let is_local = [packet.input.is_none(), packet.output.is_none()];
             let has_type = |end: usize| {

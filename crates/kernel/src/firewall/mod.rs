@@ -30,6 +30,8 @@ pub struct Packet {
     pub output: Option<LinkId>,
     /// Whether connection tracking sees it.
     pub is_tracked: bool,
+    /// Its mark.
+    pub mark: u32,
 }
 
 /// What stops a packet.

@@ -251,7 +251,8 @@ impl Walk<'_> {
         let (family, links) = (self.packet.family(), self.packet.links(self.base.hook));
         Some(match key.cast_signed() {
             libc::NFT_META_PROTOCOL => (family.pick(libc::ETH_P_IP, libc::ETH_P_IPV6) as u16).to_be_bytes().into(),
-            libc::NFT_META_MARK | libc::NFT_META_PKTTYPE => vec![0; 4],
+            libc::NFT_META_MARK => self.packet.mark.to_ne_bytes().into(),
+            libc::NFT_META_PKTTYPE => vec![0; 4],
             key @ (libc::NFT_META_IIF | libc::NFT_META_OIF) => {
                 links[usize::from(key == libc::NFT_META_OIF)].map_or(0, |link| link.index).to_ne_bytes().into()
             }

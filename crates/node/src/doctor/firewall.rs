@@ -33,7 +33,13 @@ enum Opening {
 pub fn check(scene: &Scene, report: &mut Report) -> Outcome {
     let (netfilter, traffic) = (Netfilter::open()?, [pod_traffic(scene), tunnel_traffic(scene)].into_iter().flatten());
     let mut count = 0;
-    for Traffic { name, packets, opening } in traffic {
+    let records = store::Store::from_env().records().unwrap_or_default();
+    let passages = records.iter().filter_map(|record| record.passage.as_ref());
+    let marked = Vec::from_iter(passages.filter(|it| it.zone.is_none()).flat_map(|it| &it.addresses));
+    for Traffic { name, mut packets, opening } in traffic {
+        for packet in packets.iter_mut().filter(|it| it.output.is_some() && marked.contains(&&it.source.ip())) {
+            packet.mark = store::PASSAGE_MARK;
+        }
         let mut obstacles = packets.iter().map(|packet| netfilter.obstacles(packet)).collect::<Result<Vec<_>, _>>()?;
         obstacles.iter_mut().for_each(|found| found.retain(|it| !it.table.starts_with("podwire") && !is_policy(it)));
         count += 1;
@@ -75,7 +81,7 @@ fn packet(
     port: u16,
 ) -> Packet {
     let (source, destination) = (SocketAddr::new(from, SOURCE_PORT), SocketAddr::new(to, port));
-    Packet { protocol, source, destination, input: input.cloned(), output: output.cloned(), is_tracked: true }
+    Packet { protocol, source, destination, input: input.cloned(), output: output.cloned(), is_tracked: true, mark: 0 }
 }
 
 fn pod_traffic(scene: &Scene) -> Vec<Traffic> {

@@ -1,9 +1,9 @@
 //! What the Linux plugins add to a [`Call`] and a [`Collector`].
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cni::{AddResult, Attachment, Code, Interface, Version};
-use kernel::Link;
+use kernel::{Link, Tap};
 use store::{Entry, Error, Feature, Key, Record, Result, Sandbox};
 
 use super::reference::{self, Whose};
@@ -37,7 +37,9 @@ impl Call<'_> {
     pub fn require_driver(&self, kind: &str) -> Result<()> {
         let cure = format!("load the module {kind}, or use a kernel that has it");
         let lack = || Error::new(Code::KERNEL, format!("this kernel has no {kind} links; {cure}"));
-        self.node.rtnl()?.has_driver(kind)?.then_some(()).ok_or_else(lack)
+        let is_there =
+            if kind == "tun" { Path::new(Tap::DEVICE).exists() } else { self.node.rtnl()?.has_driver(kind)? };
+        is_there.then_some(()).ok_or_else(lack)
     }
 
     /// The folder that the key `dataDir` names.

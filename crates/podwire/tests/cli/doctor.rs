@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         a_missing_driver_is_named_on_a_lesser_kernel.needs(Need::LackingDriver),
         a_full_conntrack_table_is_named,
         each_kind_of_firewall_is_named_exactly_when_it_drops,
+        what_the_firewall_plugin_lets_through_is_no_fault,
     ]
 }
 
@@ -204,4 +205,13 @@ fn each_kind_of_firewall_is_named_exactly_when_it_drops() {
         host.sh("nft delete table inet wall || true; for it in iptables-nft iptables-legacy; do $it -P FORWARD ACCEPT; $it -F; $it -X; done");
     }
     break_and_cure(&host, "iptables-nft -A INPUT -i cni0 -j REJECT", "firewall", "from pods to this node");
+}
+
+fn what_the_firewall_plugin_lets_through_is_no_fault() {
+    let (host, pod) = node();
+    host.sh("iptables-nft -P FORWARD DROP; nft 'table inet wall { chain f { type filter hook forward priority 0; policy drop; }; }'");
+    assert_fault(&host, "firewall", "to the outside");
+    let config = json!({"cniVersion": "1.0.0", "name": "pods", "type": "firewall", "prevResult": pod.result});
+    host.call("ADD", "firewall").about(&pod).send(&config).succeeds();
+    assert_healthy(&host);
 }

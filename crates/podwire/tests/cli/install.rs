@@ -36,8 +36,8 @@ fn host() -> Host {
     let host = support::host();
     host.write("/run/bin/podwire-cni", "first build");
     host.sh("mkdir /run/plugins; cd /run/plugins
-             for name in bridge portmap tuning; do echo their $name >$name; done
-             chmod 750 bridge; ln -s tuning loopback; ln -s /nowhere ptp");
+             for name in bridge portmap calico; do echo their $name >$name; done
+             chmod 750 bridge; ln -s calico loopback; ln -s /nowhere ptp");
     host
 }
 
@@ -62,7 +62,7 @@ fn every_name_becomes_a_relative_link_to_the_plugin_beside_the_command() {
     let report = report(&host, INSTALL);
     assert_installed(&host, "first build");
     assert_eq!(["bridge", "ptp", "bandwidth"].map(|name| action(&report, name)), ["replaced", "replaced", "added"]);
-    assert_eq!(host.read("/run/plugins/tuning"), "their tuning\n");
+    assert_eq!(host.read("/run/plugins/calico"), "their calico\n");
 }
 
 fn the_command_installs_itself_when_it_is_alone() {
@@ -117,7 +117,7 @@ fn rollback_leaves_alone_what_another_has_replaced() {
 fn a_copy_through_one_of_our_links_is_mended() {
     let host = host();
     podwire(&host, INSTALL).succeeds();
-    host.sh("cp /run/plugins/tuning /run/plugins/bridge");
+    host.sh("cp /run/plugins/calico /run/plugins/bridge");
     podwire(&host, INSTALL).succeeds();
     assert_installed(&host, "first build");
     podwire(&host, ROLLBACK).succeeds();

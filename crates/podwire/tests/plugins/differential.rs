@@ -33,7 +33,10 @@ pub fn observe(host: &Host, pod: &Pod) -> Vec<String> {
         assert_eq!(interface["mac"].take(), netns.link(text(&interface["name"]))["address"]);
     }
     let mut facts = vec![format!("result {result}"), format!("in pod {}", describe(&pod.link("eth0")))];
-    facts.extend(pod.routes().iter().map(|route| format!("in pod {route}")));
+    // A link-local address follows from the MAC.
+    facts.extend(
+        pod.routes().iter().filter(|route| !route.starts_with("local fe80:")).map(|route| format!("in pod {route}")),
+    );
     facts.push(format!("in pod alias {}", pod.link("eth0")["ifalias"]));
     facts.extend(["ip rule", "ip -6 rule"].map(|line| format!("in pod {}", pod.run(line))));
     facts.extend(

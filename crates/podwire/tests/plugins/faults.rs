@@ -94,7 +94,10 @@ pub fn assert_survives(host: &Host, list: Value, faults: Faults) {
         network.del(added.as_ref().unwrap_or(&pod)).succeeds();
         let step = trace.lines().find(|line| line.ends_with("(INJECTED)") || line.ends_with("= ?")).unwrap_or_default();
         assert_eq!(state(host, &pod), before, "after {plugin} {verb} with {flags}, at {step:.300}");
-        assert!(!trace.contains("SIGABRT") && !trace.contains("panicked"), "{plugin} {verb} with {flags}, at {step:.300}");
+        assert!(
+            !trace.contains("SIGABRT") && !trace.contains("panicked"),
+            "{plugin} {verb} with {flags}, at {step:.300}"
+        );
         trace
     };
     for plugin in &plugins {
@@ -144,7 +147,11 @@ fn a_lent_link_survives_every_fault() {
 }
 
 fn the_other_plugins_survive_every_kill() {
-    for plugins in [vec![json!({"type": "flannel"})], vec![json!({"type": "tap", "owner": 107, "ipam": ipam(&[V4_SUBNET])})], vec![full_ptp(), json!({"type": "loopback"})]] {
+    for plugins in [
+        vec![json!({"type": "flannel"})],
+        vec![json!({"type": "tap", "owner": 107, "ipam": ipam(&[V4_SUBNET])})],
+        vec![full_ptp(), json!({"type": "loopback"})],
+    ] {
         let host = host();
         host.write("/run/flannel/subnet.env", SUBNET_ENV);
         assert_survives(&host, list(plugins), Faults::Kills);

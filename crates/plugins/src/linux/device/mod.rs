@@ -89,10 +89,7 @@ impl Plugin {
     }
 
     fn require_driver(&self, call: &Call<'_>) -> Result<()> {
-        match self.kind {
-            Some(tap::KIND) | None => Ok(()),
-            Some(kind) => call.require_driver(kind),
-        }
+        self.kind.map_or(Ok(()), |kind| call.require_driver(kind))
     }
 
     fn verify_kind(&self, driver: &dyn Driver, link: &Link) -> Result<()> {
