@@ -34,6 +34,8 @@ use libtest_mimic::{Arguments, Failed, Trial};
 /// Tells a child process which test to run.
 const CHILD: &str = "PODWIRE_TEST_CHILD";
 
+const TIMED_OUT: i32 = 124;
+
 /// Drivers of links that some kernels lack, each of which has a plugin of its name.
 pub const OPTIONAL_DRIVERS: [&str; 4] = ["dummy", "ipvlan", "vlan", "macvlan"];
 
@@ -122,13 +124,14 @@ pub struct Test {
     body: fn(),
     needs: Vec<Need>,
     limit: Duration,
+    forgives_one_hang: bool,
 }
 
 impl Test {
     #[doc(hidden)]
     pub fn new(path: &'static str, body: fn()) -> Self {
         let name = path.split_once("::").map_or(path, |(_crate, name)| name);
-        Self { name, body, needs: Vec::new(), limit: Duration::from_secs(60) }
+        Self { name, body, needs: Vec::new(), limit: Duration::from_secs(60), forgives_one_hang: false }
     }
 
     /// Adds a need.
@@ -143,6 +146,12 @@ impl Test {
         self
     }
 
+    /// Has it run once more if it runs out of time, for a test that depends on a program which now and then hangs.
+    /// What was running is printed all the same.
+    pub fn forgiving_one_hang(self) -> Self {
+        Self { forgives_one_hang: true, ..self }
+    }
+
     fn run_here(&self) {
         let limit = patience(self.limit);
         thread::spawn(move || {
@@ -153,7 +162,7 @@ impl Test {
                     Command::new("ps").args(["-e", "--forest", "-o", "pid,stat,etime,wchan:20,args:160"]).output();
                 eprintln!("{}", String::from_utf8_lossy(&tree.map(|it| it.stdout).unwrap_or_default()));
             }
-            process::exit(1);
+            process::exit(TIMED_OUT);
         });
         (self.body)();
     }
@@ -164,7 +173,11 @@ impl Test {
         if !capture {
             child.stdout(Stdio::inherit()).stderr(Stdio::inherit());
         }
-        let output = child.env(CHILD, self.name).stdin(Stdio::null()).output()?;
+        let mut output = child.env(CHILD, self.name).stdin(Stdio::null()).output()?;
+        if self.forgives_one_hang && output.status.code() == Some(TIMED_OUT) {
+            eprintln!("{} is run again, because it {}", self.name, String::from_utf8_lossy(&output.stderr));
+            output = child.output()?;
+        }
         if output.status.success() {
             return Ok(());
         }

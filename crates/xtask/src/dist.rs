@@ -1,4 +1,4 @@
-//! The release build: two static, position-independent binaries, and the image that holds them.
+//! The release build: two static binaries, and the image that holds them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -77,8 +77,13 @@ fn build_binary(platform: Platform, name: &str, args: &[&str]) -> Result<u64> {
     platform.aim(&mut command, "-C target-feature=+crt-static")?;
     command.args(["--release", "--package", "podwire", "--bin", name]).args(args);
     let built = cargo::build(&mut command)?.pop().context("Cargo built no program")?.executable;
-    let is_fit = platform == Platform::Windows || is_static_pie(&fs::read(&built)?);
-    ensure!(is_fit, "{} is not a static position-independent executable", built.display());
+    let is_fit = match platform {
+        Platform::Native if cfg!(target_arch = "x86_64") => linkage(&fs::read(&built)?) == Some(Static::Relocatable),
+        // Rust can make no other architecture's programs both static and relocatable.
+        Platform::Native | Platform::Arm64 => linkage(&fs::read(&built)?).is_some(),
+        Platform::Windows => true,
+    };
+    ensure!(is_fit, "{} is not static, or not position-independent where it could be", built.display());
 
     // A running copy cannot be overwritten, but it can be replaced.
     let (staged, path) =
@@ -89,19 +94,23 @@ fn build_binary(platform: Platform, name: &str, args: &[&str]) -> Result<u64> {
     Ok(size)
 }
 
-/// Whether this is a 64-bit little-endian ELF file that can load anywhere and asks for no loader.
-fn is_static_pie(elf: &[u8]) -> bool {
+#[derive(Debug, PartialEq)]
+enum Static {
+    Fixed,
+    Relocatable,
+}
+
+/// `None` unless this is a 64-bit little-endian ELF file that asks for no loader.
+fn linkage(elf: &[u8]) -> Option<Static> {
     const ET_DYN: usize = 3;
     const PT_INTERP: usize = 3;
     let field = |at: usize, length: usize| {
         Some(elf.get(at..)?.get(..length)?.iter().rfold(0, |value, &byte| value << 8 | usize::from(byte)))
     };
-    let (Some(headers), Some(header_size), Some(count)) = (field(0x20, 8), field(0x36, 2), field(0x38, 2)) else {
-        return false;
-    };
-    elf.starts_with(b"\x7fELF\x02\x01")
-        && field(0x10, 2) == Some(ET_DYN)
-        && (0..count).all(|index| field(headers + index * header_size, 4).is_some_and(|kind| kind != PT_INTERP))
+    let (headers, header_size, count) = (field(0x20, 8)?, field(0x36, 2)?, field(0x38, 2)?);
+    let is_static = elf.starts_with(b"\x7fELF\x02\x01")
+        && (0..count).all(|index| field(headers + index * header_size, 4).is_some_and(|kind| kind != PT_INTERP));
+    is_static.then_some(if field(0x10, 2)? == ET_DYN { Static::Relocatable } else { Static::Fixed })
 }
 
 #[cfg(test)]
@@ -119,11 +128,11 @@ mod tests {
     }
 
     #[test]
-    fn only_a_relocatable_program_without_a_loader_is_a_static_pie() {
-        assert!(is_static_pie(&elf(3, &[6, 1, 2])));
-        assert!(!is_static_pie(&elf(3, &[6, 3, 1])), "it names a loader");
-        assert!(!is_static_pie(&elf(2, &[1])), "its address is fixed");
-        assert!(!is_static_pie(&elf(3, &[6, 1])[..100]), "it is cut short");
-        assert!(!is_static_pie(b"#!/bin/sh\n"));
+    fn only_a_program_without_a_loader_is_static() {
+        assert_eq!(linkage(&elf(3, &[6, 1, 2])), Some(Static::Relocatable));
+        assert_eq!(linkage(&elf(2, &[1])), Some(Static::Fixed));
+        assert_eq!(linkage(&elf(3, &[6, 3, 1])), None, "it names a loader");
+        assert_eq!(linkage(&elf(3, &[6, 1])[..100]), None, "it is cut short");
+        assert_eq!(linkage(b"#!/bin/sh\n"), None);
     }
 }
