@@ -13,11 +13,13 @@ use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::net::IpAddr;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::Value;
 
 use crate::Netns;
@@ -234,15 +236,19 @@ impl Host<'_> {
         Netns::at(self.init().join("ns/net"))
     }
 
-    /// A command with the host's network and files only. It starts many times faster than [`Host::command`].
-    pub fn light_command(&self, program: impl AsRef<OsStr>) -> Command {
+    /// Starts a program many times faster than [`Host::command`] does, and as the caller's own child.
+    pub fn spawn_directly(&self, program: &str, prepare: impl FnOnce(&mut Command) -> &mut Command) -> Child {
+        let namespace = |kind| self.init().join("ns").join(kind).display().to_string();
+        let bear_children_in = |path: &str| {
+            let namespace = fs::File::open(path).expect("a running host");
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::ProcessID)).expect("root's rights");
+        };
         let mut command = Command::new("nsenter");
-        command.args(
-            ["net", "mount"]
-                .map(|kind| format!("--{kind}={}/ns/{}", self.init().display(), kind.replace("mount", "mnt"))),
-        );
-        command.arg("--").arg(program);
-        command
+        command.args([format!("--net={}", namespace("net")), format!("--mount={}", namespace("mnt"))]).arg(program);
+        bear_children_in(&namespace("pid"));
+        let child = prepare(&mut command).spawn();
+        bear_children_in("/proc/self/ns/pid");
+        child.expect("util-linux is installed")
     }
 
     /// Where the test can find one of the host's files.

@@ -53,10 +53,11 @@ impl Soak<'_> {
         config["runtimeConfig"] = json!({"portMappings": [{"hostPort": slot.host_port, "containerPort": 80}]});
         let args =
             format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME={};K8S_POD_UID={}", slot.name, slot.uid);
-        let mut command = self.host.light_command("/opt/cni/bin/podwire");
-        command.envs([("CNI_COMMAND", verb), ("CNI_CONTAINERID", id), ("CNI_IFNAME", "eth0"), ("CNI_ARGS", &args)]);
-        command.env("CNI_NETNS", format!("/run/netns/{id}")).env("CNI_PATH", "/opt/cni/bin");
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = self.host.spawn_directly("/opt/cni/bin/podwire", |command| {
+            command.envs([("CNI_COMMAND", verb), ("CNI_CONTAINERID", id), ("CNI_IFNAME", "eth0"), ("CNI_ARGS", &args)]);
+            command.env("CNI_NETNS", format!("/run/netns/{id}")).env("CNI_PATH", "/opt/cni/bin");
+            command.stdin(Stdio::piped()).stdout(Stdio::piped())
+        });
         child.stdin.take().unwrap().write_all(config.to_string().as_bytes()).unwrap();
         if let Some(delay) = kill_after {
             thread::sleep(delay);
@@ -73,7 +74,7 @@ impl Soak<'_> {
     }
 
     fn namespace(&self, verb: &str, id: &str) {
-        assert!(self.host.light_command("ip").args(["netns", verb, id]).status().unwrap().success());
+        assert!(self.host.spawn_directly("ip", |ip| ip.args(["netns", verb, id])).wait().unwrap().success());
     }
 
     /// Does as a runtime does until a sandbox runs. Returns its id and address.
