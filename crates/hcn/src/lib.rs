@@ -1,6 +1,6 @@
-//! Windows networking: the Host Network Service (HNS), the host's [`ip`] stack, and [`Job`]s. Everything blocks.
+//! Windows networking: the Host Network Service (HNS), the host's `ip` stack, and `Job`s. Everything blocks.
 //!
-//! HNS has two interfaces to the same objects. An [`Api`] speaks either, in one set of types.
+//! HNS has two interfaces to the same objects. An `Api` speaks either, in one set of types.
 //!
 //! Each DLL is loaded when it is first needed, so a program starts on a host that lacks some. On other systems this
 //! crate is empty.
