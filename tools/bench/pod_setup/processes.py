@@ -1,18 +1,20 @@
 """Running a plugin and accounting for what it used."""
 
+import contextlib
 import ctypes
 import os
 import select
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from dataclasses import dataclass, field
 
 from . import Failure, now
 from .namespaces import libc, syscall
 
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_CHILD_SUBREAPER, PIPE_BYTES = 36, 65536
 PLUGIN_TIMEOUT_S, DETACHED_TIMEOUT_S = 60, 3
 
 
@@ -39,6 +41,20 @@ def spawn(path, env, stdio):
     return pid.value
 
 
+def feed(pipe, data):
+    """Write to a pipe and close it. What does not fit takes a thread, since the reader may not have started."""
+
+    def write():
+        with contextlib.suppress(BrokenPipeError):
+            os.write(pipe, data)
+        os.close(pipe)
+
+    if len(data) <= PIPE_BYTES:
+        write()
+    else:
+        threading.Thread(target=write).start()
+
+
 def execute(path, env, stdin, measure_rss=False):
     """Run one program to the end; return (status, stdout, stderr, rusage)."""
     (in_r, in_w), (out_r, out_w), (err_r, err_w) = os.pipe(), os.pipe(), os.pipe()
@@ -50,11 +66,11 @@ def execute(path, env, stdin, measure_rss=False):
             argv = ["/bin/sh", "-c", script, path, pid_file.name]
             subprocess.run(argv, env=env, stdin=in_r, stdout=out_w, stderr=err_w, check=True)
             pid = int(pid_file.read())
-        os.write(in_w, stdin)
+        feed(in_w, stdin)
     else:
-        os.write(in_w, stdin)  # far smaller than the pipe's buffer
+        feed(in_w, stdin)
         pid = spawn(path, env, (in_r, out_w, err_w))
-    for fd in (in_r, in_w, out_w, err_w):
+    for fd in (in_r, out_w, err_w):
         os.close(fd)
     output, pending, poller = {out_r: b"", err_r: b""}, 2, select.poll()
     for fd in output:
