@@ -1,6 +1,7 @@
 //! What a name in a folder holds.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -20,15 +21,18 @@ pub(crate) enum Entry {
 }
 
 impl Entry {
-    pub fn of_bytes(content: &[u8]) -> Self {
-        Self::File(format!("{:x}", Sha256::digest(content)))
+    pub fn of_file(mut file: &File) -> io::Result<Self> {
+        let mut digest = Sha256::new();
+        file.rewind()?;
+        io::copy(&mut file, &mut digest)?;
+        Ok(Self::File(format!("{:x}", digest.finalize())))
     }
 
     pub fn at(path: &Path) -> Result<Option<Self>> {
         let Some(metadata) = path.symlink_metadata().or_missing().doing("read", path)? else { return Ok(None) };
         let entry = match metadata.file_type() {
             kind if kind.is_symlink() => fs::read_link(path).map(Self::Link),
-            kind if kind.is_file() => fs::read(path).map(|content| Self::of_bytes(&content)),
+            kind if kind.is_file() => File::open(path).and_then(|file| Self::of_file(&file)),
             _ => return Err(Error::NotAProgram(path.to_owned())),
         };
         entry.map(Some).doing("read", path)

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use crate::entry::Entry;
 use crate::error::{Attempt, Result};
+use crate::program::Program;
 
 const HIDDEN: &str = ".podwire";
 /// The name of the hidden folder while it is being deleted.
@@ -58,11 +59,11 @@ impl Folder {
     pub fn put_ledger(&self, content: &[u8]) -> Result<()> {
         make_folder(&self.kept_path())?;
         sync(&self.path)?;
-        self.put(&self.ledger_path(), |new| write_file(new, content, 0o644))
+        self.put(&self.ledger_path(), |new| write_file(new, content))
     }
 
-    pub fn put_program(&self, name: &str, content: &[u8]) -> Result<()> {
-        self.put(&self.path.join(name), |new| write_file(new, content, 0o755))
+    pub fn put_program(&self, name: &str, program: &Program) -> Result<()> {
+        self.put(&self.path.join(name), |new| program.copy_to(new))
     }
 
     pub fn put_link(&self, name: &str, target: &Path) -> Result<()> {
@@ -123,11 +124,10 @@ fn make_folder(path: &Path) -> Result<()> {
     files::make_folder(path, 0o755).doing("create", path)
 }
 
-/// The file is closed on return: the kernel will not run one that is open for writing.
-fn write_file(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+fn write_file(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut file = File::create_new(path)?;
     file.write_all(content)?;
-    files::set_mode(&file, mode)?;
+    files::set_mode(&file, 0o644)?;
     file.sync_all()
 }
 

@@ -10,9 +10,10 @@ mod entry;
 mod error;
 mod folder;
 mod ledger;
+mod program;
 
 use std::path::{Path, PathBuf};
-use std::{env, fs, iter};
+use std::{env, iter};
 
 use serde::Serialize;
 
@@ -21,6 +22,7 @@ use crate::error::Attempt;
 pub use crate::error::{Error, Result};
 use crate::folder::Folder;
 use crate::ledger::Ledger;
+use crate::program::Program;
 
 /// The file name of the multi-call plugin. Each plugin's name is a link to it, or on Windows a copy.
 pub const PROGRAM: &str = if cfg!(windows) { "podwire-cni.exe" } else { "podwire-cni" };
@@ -62,12 +64,12 @@ pub fn source() -> Result<PathBuf> {
 
 /// Copies `source` to [`PROGRAM`] in the folder at `path`, which is made if need be, and links each of `names` to it.
 pub fn install(path: &Path, source: &Path, names: &[&str]) -> Result<Vec<Change>> {
-    let program = fs::read(source).doing("read", source)?;
+    let program = Program::open(source).doing("read", source)?;
     let folder = Folder::create(path)?;
     let mut ledger = Ledger::read(&folder)?.unwrap_or_default();
 
     // The program comes first, so that no link ever dangles.
-    let copy = Entry::of_bytes(&program);
+    let copy = program.entry.clone();
     let alias = if cfg!(windows) { copy.clone() } else { Entry::Link(PROGRAM.into()) };
     let names = Vec::from_iter(names.iter().map(|name| format!("{name}{}", env::consts::EXE_SUFFIX)));
     let links = names.iter().map(|name| (name.as_str(), alias.clone()));
