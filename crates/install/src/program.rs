@@ -1,10 +1,13 @@
 //! The program that is being installed.
 
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
 use crate::entry::Entry;
+
+/// The kernel caches a file in the pieces that it was written in, and maps large ones faster and more tightly.
+const CHUNK: usize = 1 << 20;
 
 /// It is streamed, since the agent would otherwise need more memory for this than for anything else.
 pub(crate) struct Program {
@@ -22,7 +25,11 @@ impl Program {
     pub fn copy_to(&self, path: &Path) -> io::Result<()> {
         let (mut source, mut copy) = (&self.file, File::create_new(path)?);
         source.rewind()?;
-        io::copy(&mut source, &mut copy)?;
+        let mut chunk = Vec::with_capacity(CHUNK);
+        while source.take(CHUNK as u64).read_to_end(&mut chunk)? > 0 {
+            copy.write_all(&chunk)?;
+            chunk.clear();
+        }
         // The ledger has the digest already, and would take anything else for another party's file.
         if Entry::of_file(&copy)? != self.entry {
             return Err(io::Error::other("its source changed meanwhile; try again"));
@@ -39,15 +46,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_source_that_is_overwritten_is_not_copied() {
+    fn a_copy_is_whole_or_refused() {
         let folder = tempfile::tempdir().unwrap();
         let [source, first, second] = ["source", "first", "second"].map(|name| folder.path().join(name));
-        fs::write(&source, "one").unwrap();
+        let content = Vec::from_iter((0..=250).cycle().take(2 * CHUNK + 1));
+        fs::write(&source, &content).unwrap();
         let program = Program::open(&source).unwrap();
         program.copy_to(&first).unwrap();
-        assert_eq!(fs::read(first).unwrap(), b"one");
+        assert!(fs::read(first).unwrap() == content);
 
-        fs::write(&source, "two").unwrap();
+        fs::write(&source, "another").unwrap();
         assert!(program.copy_to(&second).unwrap_err().to_string().contains("changed"));
     }
 }
