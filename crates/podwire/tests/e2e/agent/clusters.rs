@@ -88,14 +88,18 @@ fn a_segment_that_drops_pod_addresses_gets_the_tunnel_and_nodes_come_and_go() {
 
     let range = || text(&cluster.get("node node2")["spec"]["podCIDR"]).to_owned();
     let old_range = range();
-    let mentions =
-        || node1.run("ip route; ip neighbour show nud permanent; bridge fdb; nft list table inet podwire-node");
-    let marks = [old_range.trim_end_matches("/24"), "172.30.0.12"];
-    assert!(marks.iter().all(|mark| mentions().contains(mark)));
+    // Whole words, because the first range starts at the same address as the cluster's.
+    let marks = [old_range.as_str(), old_range.trim_end_matches("/24"), "172.30.0.12"];
+    let mentioned = || {
+        let state =
+            node1.run("ip route; ip neighbour show nud permanent; bridge fdb; nft list table inet podwire-node");
+        marks.map(|mark| state.split([' ', ',', '\t', '\n']).any(|word| word == mark))
+    };
+    assert_eq!(mentioned(), [true; 3]);
     cluster.kubectl("delete pod far --timeout 60s");
     cluster.host("node2").without("kubelet", || {
         cluster.kubectl("delete node node2");
-        eventually("node2 is forgotten", || marks.iter().all(|mark| !mentions().contains(mark)));
+        eventually("node2 is forgotten", || mentioned() == [false; 3]);
     });
 
     retry("node2 has a new range in its config", || {
