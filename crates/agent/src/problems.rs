@@ -1,6 +1,7 @@
 //! What is wrong with the node at the moment, and who is told.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use cluster::{Readiness, Recorder, Subject, Warning};
 use tracing::{info, warn};
@@ -10,6 +11,8 @@ use crate::peers::Fault;
 
 /// However large the cluster, about this many agents send an Event about a faulty peer.
 const WITNESSES: usize = 8;
+/// A new Node is without its range for a moment as a matter of course, and longer if the controller is starting too.
+const RANGE_GRACE: Duration = Duration::from_secs(5);
 
 /// The things that can each have a problem. Those up to `Config` keep the agent from being ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +36,8 @@ pub struct Problems {
     standing: BTreeMap<Topic, String>,
     recorder: Recorder,
     readiness: Readiness,
+    /// When the lack of a range becomes worth a Warning.
+    range_due: Instant,
     /// Our Node, once it is known.
     pub subject: Option<Subject>,
 }
@@ -41,7 +46,7 @@ impl Problems {
     pub fn new(recorder: Recorder, readiness: Readiness) -> Self {
         let waiting = [(Topic::Start, "waiting for the API server"), (Topic::Config, "the CNI config is not written")];
         let standing = waiting.map(|(topic, text)| (topic, text.to_owned())).into();
-        Self { standing, recorder, readiness, subject: None }
+        Self { standing, recorder, readiness, range_due: Instant::now(), subject: None }
     }
 
     /// Sets or ends a topic's problem, and returns whether that is news.
@@ -52,15 +57,17 @@ impl Problems {
         match (problem.zip(message), &self.subject) {
             (None, _) => _ = self.standing.remove(&topic),
             (Some((error, message)), subject) => {
-                // A new Node is without its range for a moment as a matter of course.
+                let lacks_range = error.reason() == Fault::NoRange.reason();
+                if lacks_range && is_news {
+                    self.range_due = Instant::now() + RANGE_GRACE;
+                }
                 let is_routine = matches!(error, Error::Waiting(_));
-                let is_early = is_routine || error.reason() == Fault::NoRange.reason() && is_news;
+                let is_early = is_routine || lacks_range && Instant::now() < self.range_due;
                 match subject.as_ref().filter(|_| !is_early) {
                     Some(subject) => self.recorder.warn(subject.clone().warning(error.reason(), message.clone())),
-                    None if is_routine => {}
+                    None if is_routine || !is_news => {}
                     None if is_early => info!("{message}"),
-                    None if is_news => warn!(reason = error.reason(), "{message}"),
-                    None => {}
+                    None => warn!(reason = error.reason(), "{message}"),
                 }
                 self.standing.insert(topic, message);
             }

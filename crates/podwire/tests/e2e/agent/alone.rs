@@ -1,5 +1,7 @@
 //! Settings, faulty Nodes, and the commands, where no real traffic between nodes is needed.
 
+use std::time::{Duration, Instant};
+
 use serde_json::{Value, json};
 use testkit::cluster::retry;
 use testkit::harness::{Need, Test, eventually};
@@ -31,8 +33,10 @@ fn the_config_comes_last_and_only_with_a_range() {
     agent.await_log("the cluster has no Node own");
     let mut own = node("own", &[], &["192.0.2.1"]);
     own["status"]["conditions"] = json!([{"type": "NetworkUnavailable", "status": "True", "reason": "NoRouteCreated"}]);
+    let created = Instant::now();
     rig.create(own);
     assert_mentions(&rig.warning("own", "NoPodRange"), &["--allocate-node-cidrs"]);
+    assert!(created.elapsed() >= Duration::from_secs(5), "an allocator is given time before anyone is warned");
     assert_mentions(&page("/readyz"), &["503", "spec.podCIDRs"]);
     assert!(!host.path(CONFIG).exists());
 
