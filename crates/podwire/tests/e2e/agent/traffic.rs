@@ -74,20 +74,18 @@ pub fn check_a_pod_cannot_use_another_address(site: &Site) {
     // The guard must hold by itself.
     site.cluster.host("node1").run("sysctl -qw net.ipv4.conf.all.rp_filter=0");
     for (&own, &target) in near.addresses.iter().zip(&far.addresses) {
-        let other: IpAddr = match own {
-            IpAddr::V4(own) => Ipv4Addr::from_bits(own.to_bits() + 100).into(),
-            IpAddr::V6(own) => Ipv6Addr::from_bits(own.to_bits() + 100).into(),
+        let (other, length, flags): (IpAddr, _, _) = match own {
+            IpAddr::V4(own) => (Ipv4Addr::from_bits(own.to_bits() + 100).into(), 32, ""),
+            // Even on `lo` it would be tentative, and refuse a socket, until a kernel thread had got round to it.
+            IpAddr::V6(own) => (Ipv6Addr::from_bits(own.to_bits() + 100).into(), 128, "nodad"),
         };
         let listener = listen(&far.netns, target);
-        near.netns.run(&format!("ip address add {other} dev lo"));
+        near.netns.run(&format!("ip address add {other}/{length} dev lo {flags}"));
         send(&near.netns, other, (target, DATAGRAM_PORT), b"forged");
         thread::sleep(Duration::from_millis(100));
         send(&near.netns, own, (target, DATAGRAM_PORT), b"honest");
         assert_only_the_honest_arrives(&listener);
-        near.netns.run(&format!(
-            "ip address del {} dev lo",
-            if other.is_ipv4() { format!("{other}/32") } else { format!("{other}/128") }
-        ));
+        near.netns.run(&format!("ip address del {other}/{length} dev lo"));
     }
     site.cluster.host("node1").run("sysctl -qw net.ipv4.conf.all.rp_filter=1");
 }
