@@ -7,7 +7,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::{self, Timeout};
-use rustix::net::{AddressFamily, SendFlags, SocketType, bind, connect, ipproto, listen, netdevice, sendto, socket};
+use rustix::net::{
+    AddressFamily, SendFlags, SocketFlags, SocketType, bind, connect, ipproto, listen, netdevice, sendto, socket,
+    socket_with,
+};
 
 use crate::Netns;
 use crate::harness::patience;
@@ -176,7 +179,8 @@ impl Dial<'_> {
             Protocol::Sctp => (SocketType::STREAM, ipproto::SCTP),
         };
         let opened = netns.enter(|| {
-            let socket = socket(family, kind, Some(protocol))?;
+            // A program that another thread starts would otherwise keep the port.
+            let socket = socket_with(family, kind, SocketFlags::CLOEXEC, Some(protocol))?;
             sockopt::set_socket_timeout(&socket, Timeout::Send, Some(limit))?;
             sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(limit))?;
             sockopt::set_socket_reuseaddr(&socket, true)?;
