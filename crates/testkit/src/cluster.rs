@@ -152,10 +152,13 @@ impl Cluster {
     }
 
     fn print_logs(&self) {
-        for what in [["nodes,pods", "--output=wide"], ["events", "--field-selector=type=Warning"]] {
-            let listing =
-                self.try_kubectl(["get", "--all-namespaces", "--request-timeout=5s"].into_iter().chain(what), "");
-            eprintln!("---- {}\n{}", what[0], listing.unwrap_or_else(|error| error));
+        for query in [
+            "get nodes,pods --all-namespaces --output wide",
+            "get events --all-namespaces --field-selector type=Warning",
+            "logs --namespace kube-system --selector app.kubernetes.io/name=podwire --prefix --tail 15",
+        ] {
+            let listing = self.try_kubectl(query.split(' ').chain(["--request-timeout=5s"]), "");
+            eprintln!("---- {query}\n{}", listing.unwrap_or_else(|error| error));
         }
         let mut logs: Vec<_> = fs::read_dir(self.state.join("log")).into_iter().flatten().flatten().collect();
         logs.sort_by_key(fs::DirEntry::file_name);

@@ -26,6 +26,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command, ExitCode, Stdio};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -198,12 +199,31 @@ pub fn run(shared: &[Need], groups: impl IntoIterator<Item = Vec<Test>>) -> Exit
     let mut probed = HashMap::new();
     let mut lack_of = |need: &Need| probed.entry(*need).or_insert_with(|| need.lack()).clone();
     let isolate = lack_of(&Need::Root).is_none();
+    let (recap, causes) = mpsc::channel();
     let trials = tests.map(|test| match shared.iter().chain(&test.needs).find_map(&mut lack_of) {
-        None => Trial::test(test.name, move || test.run_in_child(isolate, capture)),
+        None => {
+            let recap = recap.clone();
+            Trial::test(test.name, move || {
+                test.run_in_child(isolate, capture).inspect_err(|failure| {
+                    let cause = format!("{}:\n{}", test.name, cause_in(failure.message().unwrap_or_default()));
+                    recap.send(cause).expect("the receiver outlives the tests");
+                })
+            })
+        }
         Some(lack) if is_set("PODWIRE_TEST_NO_SKIP") => Trial::test(test.name, || Err(lack.into())),
         Some(lack) => Trial::ignorable_test(test.name, || Ok(libtest_mimic::Completion::ignored_with(lack))),
     });
-    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+    let conclusion = libtest_mimic::run(&arguments, trials.collect());
+    // A failure's logs are long, and often only the end of a run's output is kept.
+    causes.try_iter().for_each(|cause| eprintln!("{cause}"));
+    conclusion.exit_code()
+}
+
+/// The first panic or timeout in a test's output, without the backtrace and the logs that follow it.
+fn cause_in(output: &str) -> String {
+    let lines = output.lines().skip_while(|line| !line.contains(" panicked at ") && !line.starts_with("timed out "));
+    let is_sequel = |line: &str| ["stack backtrace:", "note: run with", "---- "].iter().any(|it| line.starts_with(it));
+    lines.take_while(|line| !is_sequel(line)).take(6).map(|line| format!("    {line:.400}\n")).collect()
 }
 
 fn isolated(program: impl AsRef<Path>) -> Command {
@@ -268,5 +288,18 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         thread::sleep(patience(Duration::from_millis(10)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::cause_in;
+
+    #[test]
+    fn a_cause_is_the_first_panic_alone() {
+        let output = "set up\nthread 'main' panicked at a.rs:1:1:\nno answer\nstack backtrace:\n   0: main\n\
+                      thread 'main' panicked at b.rs:2:2:\nin the aftermath";
+        assert_eq!(cause_in(output), "    thread 'main' panicked at a.rs:1:1:\n    no answer\n");
+        assert_eq!(cause_in("set up\ntimed out after 60s"), "    timed out after 60s\n");
     }
 }
