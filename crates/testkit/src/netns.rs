@@ -95,9 +95,9 @@ impl Netns {
         items(&qdiscs).iter().find(|qdisc| qdisc["kind"] == "tbf").map(|qdisc| qdisc["options"].clone())
     }
 
-    /// The nftables ruleset, as text.
+    /// The nftables ruleset, as text. Counters are left out, since the kernel's own packets move them at any time.
     pub fn ruleset(&self) -> String {
-        self.run("nft list ruleset")
+        self.run("nft --stateless list ruleset")
     }
 }
 

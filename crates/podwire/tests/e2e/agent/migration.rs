@@ -28,9 +28,8 @@ fn flannel_is_refused_while_active_and_cleared_only_when_asked() {
         "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "kube-flannel", "labels": {"app": "flannel"}},
         "spec": {"nodeName": "own", "hostNetwork": true, "containers": [{"name": "a", "image": "a"}]},
     }));
-    let state = || {
-        host.run("ip -brief link | cut -d' ' -f1; ip route | sed 's/linkdown //'; nft list ruleset; ls /etc/cni/net.d /opt/cni/bin")
-    };
+    let listing = "ip -brief link | cut -d' ' -f1; ip route | sed 's/linkdown //'; ls /etc/cni/net.d /opt/cni/bin";
+    let state = || (host.run(listing), host.netns().ruleset());
     let before = state();
 
     let agent = rig.start("");
