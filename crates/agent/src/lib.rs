@@ -20,7 +20,7 @@ mod uninstalled;
 mod windows;
 
 pub use ::policy::Isolation;
-pub use daemon::{Agent, Ending, Health, Problem, ServiceStatus};
+pub use daemon::{Agent, Ending, FastPathStatus, Health, Problem, ServiceStatus, SkippedLink};
 pub use error::{Error, Result};
 #[cfg(unix)]
 pub use linux::*;

@@ -86,6 +86,8 @@ pub struct Settings {
     /// With none, the Node's own.
     #[serde(skip)]
     pub nodeport_addresses: Vec<IpNet>,
+    #[serde(skip)]
+    pub has_fast_path: bool,
 }
 
 impl Default for Settings {
@@ -109,6 +111,7 @@ impl Default for Settings {
             wireguard_port: NonZeroU16::new(51820).expect("it is not 0"),
             services: false,
             nodeport_addresses: Vec::new(),
+            has_fast_path: true,
         }
     }
 }

@@ -16,12 +16,15 @@ const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
+const CTA_HELP: u16 = 5;
 const CTA_NAT_SRC: u16 = 6;
 const CTA_TIMEOUT: u16 = 7;
 const CTA_MARK: u16 = 8;
 const CTA_ID: u16 = 12;
 const CTA_NAT_DST: u16 = 13;
 const CTA_ZONE: u16 = 18;
+const CTA_LABELS: u16 = 22;
+const CTA_LABELS_MASK: u16 = 23;
 const CTA_FILTER: u16 = 25;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
@@ -44,11 +47,14 @@ const CTA_NAT_V6_MINIP: u16 = 4;
 const CTA_PROTONAT_PORT_MIN: u16 = 1;
 const TCP_ESTABLISHED: u8 = 3;
 /// The window's scale was agreed before the new entry, which must therefore not check sequence numbers.
-const TCP_SACK_AND_LIBERAL: u8 = 0x02 | 0x08;
+const TCP_SACK_AND_LIBERAL: u8 = 0x02 | TCP_LIBERAL;
+const TCP_LIBERAL: u8 = 0x08;
+const TCP_UNACKNOWLEDGED_AND_MAXACK: u8 = 0x10 | 0x20;
 const IPS_SEEN_REPLY: u32 = 1 << 1;
 const IPS_ASSURED: u32 = 1 << 2;
 const IPS_CONFIRMED: u32 = 1 << 3;
 const IPS_SRC_NAT: u32 = 1 << 4;
+const IPS_SEQ_ADJUST: u32 = 1 << 6;
 
 /// A tracked flow.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,6 +73,8 @@ pub struct Flow {
     status: u32,
     seconds_left: u32,
     mark: u32,
+    labels: u128,
+    has_helper: bool,
     tcp_state: Option<u8>,
     tuple: Vec<u8>,
     id: Option<[u8; 4]>,
@@ -96,6 +104,8 @@ impl Flow {
             status: number(CTA_STATUS),
             seconds_left: number(CTA_TIMEOUT),
             mark: number(CTA_MARK),
+            has_helper: attributes.get(CTA_HELP).is_some(),
+            labels: attributes.get(CTA_LABELS).and_then(|labels| labels.array_at(0)).map_or(0, u128::from_le_bytes),
             tcp_state: tcp_state.and_then(|state| state.u8_at(0)),
             tuple: original.0.to_vec(),
             id: attributes.get(CTA_ID).and_then(|id| id.array_at(0)),
@@ -103,9 +113,33 @@ impl Flow {
         })
     }
 
+    /// The client, with its port.
+    pub fn client_socket(&self) -> SocketAddr {
+        SocketAddr::new(self.client, self.client_port)
+    }
+
     /// Whether any packet has come back.
     pub fn is_answered(&self) -> bool {
         self.status & IPS_SEEN_REPLY != 0
+    }
+
+    /// Whether the kernel reads or changes more of its packets than their addresses and ports, as for FTP.
+    pub fn is_inspected(&self) -> bool {
+        self.has_helper || self.status & IPS_SEQ_ADJUST != 0
+    }
+
+    /// The source and destination with which a packet of either direction leaves.
+    pub fn translate(&self, from: SocketAddr, to: SocketAddr) -> (SocketAddr, SocketAddr) {
+        if (from, to) == (self.client_socket(), self.destination) {
+            (self.translated_client, self.server)
+        } else {
+            (self.destination, self.client_socket())
+        }
+    }
+
+    /// Whether a rule has given it this label.
+    pub fn has_label(&self, label: u8) -> bool {
+        self.labels & 1 << label != 0
     }
 
     /// Whether its source is translated, and it is an open connection of TCP or UDP that [`Netfilter::pin_flow`] takes.
@@ -129,16 +163,7 @@ impl Flow {
         let family = IpFamily::of(self.client);
         let mut request = self.request(IPCTNL_MSG_CT_NEW, flag::CREATE | flag::EXCLUSIVE);
         // The translations turn this into what the server sends.
-        request.nest(CTA_TUPLE_REPLY, |tuple| {
-            tuple.nest(CTA_TUPLE_IP, |ends| {
-                ends.address(family.pick(CTA_IP_V4_SRC, CTA_IP_V6_SRC), self.destination.ip());
-                ends.address(family.pick(CTA_IP_V4_DST, CTA_IP_V6_DST), self.client);
-            });
-            tuple.nest(CTA_TUPLE_PROTO, |ends| {
-                ends.u8(CTA_PROTO_NUM, self.protocol).bytes(CTA_PROTO_SRC_PORT, &self.destination.port().to_be_bytes());
-                ends.bytes(CTA_PROTO_DST_PORT, &self.client_port.to_be_bytes());
-            });
-        });
+        put_tuple(&mut request, CTA_TUPLE_REPLY, self.protocol, self.destination, self.client_socket());
         for (kind, to) in [(CTA_NAT_DST, self.server), (CTA_NAT_SRC, self.translated_client)] {
             request.nest(kind, |nat| {
                 nat.address(family.pick(CTA_NAT_V4_MINIP, CTA_NAT_V6_MINIP), to.ip());
@@ -148,12 +173,7 @@ impl Flow {
         request.be32(CTA_STATUS, self.status & (IPS_SEEN_REPLY | IPS_ASSURED | IPS_CONFIRMED));
         request.be32(CTA_TIMEOUT, self.seconds_left).be32(CTA_MARK, self.mark);
         if let Some(state) = self.tcp_state {
-            request.nest(CTA_PROTOINFO, |info| {
-                info.nest(CTA_PROTOINFO_TCP, |tcp| {
-                    tcp.u8(CTA_PROTOINFO_TCP_STATE, state);
-                    CTA_PROTOINFO_TCP_FLAGS.iter().for_each(|side| _ = tcp.bytes(*side, &[TCP_SACK_AND_LIBERAL; 2]));
-                });
-            });
+            put_tcp(&mut request, Some(state), TCP_SACK_AND_LIBERAL, TCP_SACK_AND_LIBERAL);
         }
         request
     }
@@ -165,7 +185,70 @@ impl Flow {
     }
 }
 
+fn put_tuple(request: &mut Message, kind: u16, protocol: u8, from: SocketAddr, to: SocketAddr) {
+    let family = IpFamily::of(from.ip());
+    request.nest(kind, |tuple| {
+        tuple.nest(CTA_TUPLE_IP, |ends| {
+            ends.address(family.pick(CTA_IP_V4_SRC, CTA_IP_V6_SRC), from.ip());
+            ends.address(family.pick(CTA_IP_V4_DST, CTA_IP_V6_DST), to.ip());
+        });
+        tuple.nest(CTA_TUPLE_PROTO, |ends| {
+            ends.u8(CTA_PROTO_NUM, protocol).bytes(CTA_PROTO_SRC_PORT, &from.port().to_be_bytes());
+            ends.bytes(CTA_PROTO_DST_PORT, &to.port().to_be_bytes());
+        });
+    });
+}
+
+/// Sets those of both sides' flags that are in `mask`.
+fn put_tcp(request: &mut Message, state: Option<u8>, flags: u8, mask: u8) {
+    request.nest(CTA_PROTOINFO, |info| {
+        info.nest(CTA_PROTOINFO_TCP, |tcp| {
+            state.iter().for_each(|state| _ = tcp.u8(CTA_PROTOINFO_TCP_STATE, *state));
+            CTA_PROTOINFO_TCP_FLAGS.iter().for_each(|side| _ = tcp.bytes(*side, &[flags, mask]));
+        });
+    });
+}
+
+pub(crate) fn label_bits(label: u8) -> [u8; 16] {
+    (1_u128 << label).to_le_bytes()
+}
+
 impl Netfilter {
+    /// The flow that takes packets which arrive with these ends, in the zone 0.
+    pub fn flow(&self, protocol: Protocol, from: SocketAddr, to: SocketAddr) -> Result<Option<Flow>> {
+        let family = IpFamily::of(from.ip());
+        let mut request = netfilter::request(SUBSYSTEM, IPCTNL_MSG_CT_GET, 0, family.number());
+        put_tuple(&mut request, CTA_TUPLE_ORIG, protocol.number(), from, to);
+        let found = self.0.get(request, |message| Flow::parse(message, family)).or_missing();
+        found.doing(|| format!("read the tracked flow from {from} to {to}"))
+    }
+
+    /// Stops checking a connection's sequence numbers, and returns whether it is still tracked.
+    pub fn make_liberal(&self, flow: &Flow) -> Result<bool> {
+        let mut request = flow.request(IPCTNL_MSG_CT_NEW, 0);
+        put_tcp(&mut request, None, TCP_LIBERAL, TCP_LIBERAL);
+        Ok(self.0.execute(request).or_missing().doing(|| format!("change a flow to {}", flow.destination))?.is_some())
+    }
+
+    /// Has a flow end within so many seconds, unless it has another packet.
+    pub fn shorten_flow(&self, flow: &Flow, seconds: u32) -> Result<()> {
+        let mut request = flow.request(IPCTNL_MSG_CT_NEW, 0);
+        request.be32(CTA_TIMEOUT, seconds.min(flow.seconds_left));
+        self.0.execute(request).or_missing().map(drop).doing(|| format!("change a flow to {}", flow.destination))
+    }
+
+    /// Takes a label off a connection of TCP, and has it forget what it took for the last acknowledged and
+    /// unacknowledged data. One that is open gets `seconds` to live.
+    pub fn forget_acknowledgements(&self, flow: &Flow, label: u8, seconds: u32) -> Result<()> {
+        let mut request = flow.request(IPCTNL_MSG_CT_NEW, 0);
+        if flow.tcp_state == Some(TCP_ESTABLISHED) {
+            request.be32(CTA_TIMEOUT, seconds);
+        }
+        put_tcp(&mut request, None, 0, TCP_UNACKNOWLEDGED_AND_MAXACK);
+        request.bytes(CTA_LABELS, &[0; 16]).bytes(CTA_LABELS_MASK, &label_bits(label));
+        self.0.execute(request).or_missing().map(drop).doing(|| format!("change a flow to {}", flow.destination))
+    }
+
     /// The flows of one family, and of one protocol or all, that `is_wanted` picks.
     pub fn flows(
         &self,

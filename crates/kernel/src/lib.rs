@@ -14,6 +14,7 @@
 mod announcer;
 mod arp;
 mod bootp;
+pub mod bpf;
 mod conntrack;
 mod echo;
 #[doc(hidden)]
@@ -25,6 +26,7 @@ pub mod firewall;
 mod forwarding;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
+pub mod ipsec;
 pub mod ipvs;
 mod monitor;
 mod mount;
@@ -60,6 +62,7 @@ pub use ping::{Ping, PingTap};
 pub use queue::{Held, Place, Queue, Segment};
 pub use rtnl::Rtnl;
 pub use rtnl::address::{Address, AddressOptions};
+pub use rtnl::bpf_filter::{Filter, Qdisc};
 pub use rtnl::bridge::{PortFlags, VlanMembership};
 pub use rtnl::link::{Link, LinkChange, LinkId, LinkIpv6};
 pub use rtnl::local_table::LocalRoute;

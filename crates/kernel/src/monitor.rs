@@ -32,6 +32,8 @@ pub enum Event {
     NewNeighbour(u32, Neighbour),
     /// It has lost one, which may lack its MAC, and need not have been permanent.
     DeletedNeighbour(u32, Neighbour),
+    /// A link's queues or filters have changed.
+    TrafficControl,
     /// A routing rule has come or gone, or a [`LocalRoute`] has.
     RoutingRule,
     /// Forwarding has been turned off, for a family or for one link.
@@ -57,11 +59,12 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// Subscribes to links, addresses, routes, rules, neighbours and forwarding.
+    /// Subscribes to links, addresses, routes, rules, neighbours, queues and forwarding.
     pub fn of_routing() -> Result<Self> {
         let ipv4 = [RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV4_NETCONF];
         let ipv6 = [RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV6_RULE, RTNLGRP_IPV6_NETCONF];
-        let socket = Socket::subscribe(None, &[&[RTNLGRP_LINK, RTNLGRP_NEIGH], &ipv4[..], &ipv6].concat());
+        let socket =
+            Socket::subscribe(None, &[&[RTNLGRP_LINK, RTNLGRP_NEIGH, libc::RTNLGRP_TC], &ipv4[..], &ipv6].concat());
         let socket = socket.doing(|| "subscribe to changes of links and routes".into())?;
         Ok(Self { socket, parse: parse_routing })
     }
@@ -99,6 +102,7 @@ pub(crate) fn parse_routing(kind: u16, message: Payload<'_>) -> Option<Event> {
         RTM_NEWNEIGH => Neighbour::parse(message).map(|(link, entry)| Event::NewNeighbour(link, entry)),
         RTM_DELNEIGH => Neighbour::parse_removed(message).map(|(link, entry)| Event::DeletedNeighbour(link, entry)),
         RTM_NEWRULE | RTM_DELRULE => Some(Event::RoutingRule),
+        libc::RTM_NEWQDISC..=libc::RTM_DELTFILTER => Some(Event::TrafficControl),
         RTM_NEWNETCONF => stops_forwarding(message).then_some(Event::ForwardingStopped),
         _ => None,
     }

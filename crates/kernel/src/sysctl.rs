@@ -44,9 +44,14 @@ impl Sysctl {
         self.write(value).doing(|| format!("set {self} to {value:.80?}"))
     }
 
+    /// A setting of connection tracking, such as `max`.
+    pub fn conntrack(name: &str) -> Self {
+        Self(format!("netfilter/nf_conntrack_{name}"))
+    }
+
     /// The number of tracked flows, and the most that there may be.
     pub fn tracked_flows() -> [Self; 2] {
-        ["count", "max"].map(|name| Self(format!("netfilter/nf_conntrack_{name}")))
+        ["count", "max"].map(Self::conntrack)
     }
 
     /// Reads the setting. `None` if the kernel lacks it.

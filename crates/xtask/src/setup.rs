@@ -11,7 +11,9 @@ use crate::shell;
 
 /// Debian packages, each with the programs that are wanted from it.
 const PACKAGES: &[(&str, &[&str])] = &[
+    ("bpftool", &["bpftool"]),
     ("conntrack", &["conntrack"]),
+    ("ethtool", &["ethtool"]),
     ("iproute2", &["bridge", "ip", "tc"]),
     ("iptables", &["ip6tables-legacy", "ip6tables-nft", "iptables-legacy", "iptables-nft"]),
     ("ipvsadm", &["ipvsadm"]),

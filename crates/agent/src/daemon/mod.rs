@@ -26,7 +26,7 @@ pub use problems::Problem;
 pub(crate) use readiness::Stage;
 pub(crate) use reconciler::{Context, Pass, Reconciler, Task};
 pub(crate) use state::{Event, State};
-pub use state::{Health, ServiceStatus};
+pub use state::{FastPathStatus, Health, ServiceStatus, SkippedLink};
 
 /// Why an agent has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

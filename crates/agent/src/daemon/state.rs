@@ -76,6 +76,36 @@ pub struct Health {
     /// `None` unless it serves Services.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub services: Option<ServiceStatus>,
+    /// `None` until it has tried to set that up.
+    #[serde(default, rename = "fastPath", skip_serializing_if = "Option::is_none")]
+    pub fast_path: Option<FastPathStatus>,
+}
+
+/// Which path packets between pods take.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FastPathStatus {
+    /// Whether the programs are loaded.
+    pub in_use: bool,
+    /// Why not, if they are not.
+    pub reason: Option<String>,
+    /// `tcx` or `tc`.
+    pub hook: Option<String>,
+    /// How many links have them.
+    pub links: usize,
+    /// The links that are left to the kernel's path.
+    pub skipped: Vec<SkippedLink>,
+    /// How many packets they have served since the agent started.
+    pub packets: u64,
+}
+
+/// A link without the fast path.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SkippedLink {
+    /// Its name.
+    pub link: String,
+    /// Why.
+    pub reason: String,
 }
 
 /// What an agent has of Services.
@@ -114,6 +144,9 @@ pub struct State {
     pub encryption: crate::linux::encryption::Shared,
     /// As last put into the kernel.
     pub services: Option<ServiceStatus>,
+    #[cfg(unix)]
+    pub fast_path: crate::linux::fast_path::Handle,
+    pub fast_path_status: Option<FastPathStatus>,
     /// Whether the cluster has had any policy to enforce.
     pub is_policed: bool,
     /// Whether the host's firewall admits the tunnel only if its flows are tracked.
@@ -151,6 +184,9 @@ impl State {
             #[cfg(unix)]
             encryption: Default::default(),
             services: None,
+            #[cfg(unix)]
+            fast_path: Default::default(),
+            fast_path_status: None,
             is_policed: false,
             tracks_tunnel: false,
             broken_paths: BTreeMap::new(),
@@ -199,6 +235,11 @@ impl State {
             obstacle: self.readiness.obstacle().map(String::from),
             problems: self.problems.all().cloned().collect(),
             services: self.services,
+            fast_path: self.fast_path_status.clone().map(|status| FastPathStatus {
+                #[cfg(unix)]
+                packets: self.fast_path.served(),
+                ..status
+            }),
         }
     }
 

@@ -6,6 +6,7 @@ mod cni_config;
 mod commands;
 pub(crate) mod conntrack;
 pub mod encryption;
+pub(crate) mod fast_path;
 mod features;
 pub mod firewall;
 mod flannel;
@@ -75,6 +76,7 @@ impl Agent {
             Box::new(policy::PolicyReconciler::new(&api, &settings, netfilter.clone(), registry)),
             Box::new(conntrack::Conntrack::new(&settings)),
         ];
+        let (fast_path, requests) = fast_path::FastPath::new(&settings, netfilter.clone(), registry);
         if settings.services {
             reconcilers.push(Box::new(services::ServicesReconciler::new(&api, &settings, netfilter, registry)));
         }
@@ -86,6 +88,8 @@ impl Agent {
             Box::new(storage::Storage::default()),
             Box::new(CniConfig::new(folders.clone(), Arc::new(cni_config::prepare))),
             Box::new(runtime::Runtime::new(&folders)),
+            Box::new(fast_path),
+            Box::new(requests),
             Box::new(paths::PathWatch::new(registry)),
             Box::new(Agreement),
             Box::new(Renewer::new(&api)),

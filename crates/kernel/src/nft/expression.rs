@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use super::rule::netmask;
 use super::{Family, Field, Rule, Statement, Test, Type, Verdict, wire};
 use crate::IpFamily;
+use crate::conntrack::label_bits;
 use crate::family::Numbered;
 use crate::family::octets;
 use crate::netlink::{Message, Payload};
@@ -31,6 +32,7 @@ const CT_DIRECTION: u32 = 1;
 const CT_STATUS: u32 = 2;
 const CT_PROTO_SRC: u32 = 11;
 const CT_PROTO_DST: u32 = 12;
+const CT_LABELS: u32 = 13;
 const CT_SRC_IP: u32 = 19;
 const CT_DST_IP: u32 = 20;
 const CT_SRC_IP6: u32 = 21;
@@ -115,6 +117,11 @@ impl Compiler<'_> {
             }),
             Statement::Mark(bits) => self.change_mark(*bits, *bits),
             Statement::Unmark(bits) => self.change_mark(*bits, 0),
+            Statement::Label(label) => {
+                self.constant(&label_bits(*label));
+                self.emit("ct", |ct| ct.be32(2, CT_LABELS).be32(4, FIRST_REGISTER));
+            }
+            Statement::UseTimeouts(name) => self.emit("objref", |it| it.be32(1, wire::OBJECT_TIMEOUTS).text(2, name)),
             Statement::Untrack => self.emit("notrack", |untrack| untrack),
             Statement::Queue(number) => {
                 self.emit("queue", |queue| queue.bytes(1, &number.to_be_bytes()).bytes(3, &QUEUE_BYPASS.to_be_bytes()))
@@ -142,11 +149,7 @@ impl Compiler<'_> {
             Statement::KeepSource(family) => self.keep(NAT_SOURCE, Field::Source, *family),
             Statement::KeepDestination(family) => self.keep(NAT_DESTINATION, Field::Destination, *family),
             Statement::LimitSegmentSize(size) => {
-                self.emit("immediate", |immediate| {
-                    immediate.be32(wire::IMMEDIATE_REGISTER, FIRST_REGISTER);
-                    wire::put_value(immediate, wire::IMMEDIATE_DATA, &size.to_be_bytes());
-                    immediate
-                });
+                self.constant(&size.to_be_bytes());
                 self.emit("exthdr", |option| {
                     option.u8(2, TCP_OPTION_MSS).be32(3, 2).be32(4, 2).be32(6, TCP_OPTION).be32(7, FIRST_REGISTER)
                 });
@@ -175,7 +178,7 @@ impl Compiler<'_> {
                 self.compare(&[0; 4], sense);
             }
             Test::Reply => {
-                self.emit("ct", |ct| ct.be32(1, FIRST_REGISTER).be32(2, CT_DIRECTION));
+                self.flow(CT_DIRECTION);
                 self.compare(&[CT_REPLY], sense);
             }
             Test::OpensTcp => {
@@ -242,7 +245,7 @@ impl Compiler<'_> {
 
     /// Compares those bits with 0.
     fn flow_bits(&mut self, key: u32, bits: u32, sense: Sense) {
-        self.emit("ct", |ct| ct.be32(1, FIRST_REGISTER).be32(2, key));
+        self.flow(key);
         self.mask(&bits.to_ne_bytes());
         self.compare(&[0; 4], sense);
     }
@@ -307,6 +310,17 @@ impl Compiler<'_> {
 
     fn payload(&mut self, register: u32, header: u32, offset: u32, size: u32) {
         self.emit("payload", |payload| payload.be32(1, register).be32(2, header).be32(3, offset).be32(4, size));
+    }
+
+    fn constant(&mut self, value: &[u8]) {
+        self.emit("immediate", |immediate| {
+            wire::put_value(immediate.be32(wire::IMMEDIATE_REGISTER, FIRST_REGISTER), wire::IMMEDIATE_DATA, value);
+            immediate
+        });
+    }
+
+    fn flow(&mut self, key: u32) {
+        self.emit("ct", |ct| ct.be32(1, FIRST_REGISTER).be32(2, key));
     }
 
     fn tuple(&mut self, register: u32, key: u32, direction: u8) {

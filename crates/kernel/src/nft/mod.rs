@@ -14,6 +14,7 @@ mod stored;
 mod subnets;
 mod subscription;
 mod sync;
+mod timeouts;
 mod transaction;
 pub(crate) mod wire;
 

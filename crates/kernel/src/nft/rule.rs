@@ -224,6 +224,10 @@ pub enum Statement {
     Mark(u32),
     /// Clears these bits of the packet's mark.
     Unmark(u32),
+    /// Gives the flow this one of the 128 labels.
+    Label(u8),
+    /// Gives a flow, at its first packet, the [timeouts](crate::Netfilter::add_tcp_timeouts) of this name.
+    UseTimeouts(String),
     /// Goes on only if connection tracking says this of the packet.
     IfState(State),
     /// Adds the fields to the named set of [`SetKind::Recent`](super::SetKind::Recent), and goes on unless it is full.
@@ -359,6 +363,8 @@ impl fmt::Display for Statement {
             Self::IfIptablesSeesMark(bits) => Test::Marked(*bits).print("", f),
             Self::Mark(bits) => write!(f, "meta mark set meta mark | {bits:#x}"),
             Self::Unmark(bits) => write!(f, "meta mark set meta mark & {:#x}", !bits),
+            Self::Label(label) => write!(f, "ct label set {label}"),
+            Self::UseTimeouts(name) => write!(f, "ct timeout set {name:?}"),
             Self::IfState(State::New) => f.write_str("ct state new"),
             Self::IfState(State::Answered) => f.write_str("ct state established,related"),
             Self::IfState(State::Related) => f.write_str("ct state related"),

@@ -84,6 +84,13 @@ impl StoredRule {
 }
 
 impl Netfilter {
+    /// A number that tells a table from any earlier one of its name. `None` if there is no such table.
+    pub fn table_handle(&self, table: Table) -> Result<Option<u64>> {
+        let handle = |message: Payload<'_>| message.after(HEADER_BYTES).get(wire::TABLE_HANDLE)?.array_at(0);
+        let found = self.0.get(table.request(wire::GET_TABLE, 0), handle).or_missing();
+        Ok(found.doing(|| format!("read nftables table {table}"))?.map(u64::from_be_bytes))
+    }
+
     /// `None` if there is no such table.
     pub fn table(&self, table: Table) -> Result<Option<StoredTable>> {
         let action = || format!("read nftables table {table}");

@@ -21,12 +21,14 @@ pub const DEL_SET: u8 = 11;
 pub const NEW_ELEMENTS: u8 = 12;
 pub const GET_ELEMENTS: u8 = 13;
 pub const DEL_ELEMENTS: u8 = 14;
+pub const NEW_OBJECT: u8 = 18;
 pub const DESTROY_TABLE: u8 = 26;
 pub const DESTROY_ELEMENTS: u8 = 30;
 
 pub const LIST_ITEM: u16 = 1;
 
 pub const TABLE_FLAGS: u16 = 2;
+pub const TABLE_HANDLE: u16 = 4;
 pub const TABLE_IS_DORMANT: u32 = 0x1;
 pub const TABLE_HAS_OWNER: u32 = 0x2;
 pub const TABLE_PERSISTS: u32 = 0x4;
@@ -76,6 +78,11 @@ pub const ELEMENT_DATA: u16 = 2;
 pub const ELEMENT_FLAGS: u16 = 3;
 pub const ELEMENT_USERDATA: u16 = 6;
 pub const ELEMENT_ENDS_INTERVAL: u32 = 1;
+
+pub const OBJECT_NAME: u16 = 2;
+pub const OBJECT_TYPE: u16 = 3;
+pub const OBJECT_DATA: u16 = 4;
+pub const OBJECT_TIMEOUTS: u32 = 7;
 
 pub const DATA_VALUE: u16 = 1;
 pub const DATA_VERDICT: u16 = 2;

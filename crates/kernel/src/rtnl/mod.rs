@@ -1,6 +1,7 @@
 //! The routing socket: links, addresses, routes and queues.
 
 pub mod address;
+pub mod bpf_filter;
 pub mod bridge;
 pub mod link;
 pub mod local_table;

@@ -10,7 +10,7 @@ use super::link::LinkId;
 use crate::error::{Attempt, OsError, Result};
 use crate::netlink::{Message, Payload, flag};
 
-const TCMSG_BYTES: usize = 20;
+pub(super) const TCMSG_BYTES: usize = 20;
 const TCA_TBF_PARMS: u16 = 1;
 const TCA_TBF_RATE64: u16 = 4;
 const TCA_TBF_BURST: u16 = 6;
@@ -33,27 +33,30 @@ const MIRRED_IFINDEX_AT: usize = 24;
 
 /// Where a queueing discipline hangs on its link, and what it is called there.
 #[derive(Clone, Copy)]
-struct Slot {
+pub(super) struct Slot {
     parent: u32,
     handle: u32,
     kind: &'static str,
 }
 
-const BUCKET: Slot = Slot { parent: 0xffff_ffff, handle: 0x0001_0000, kind: "tbf" };
+pub(super) const ROOT: u32 = 0xffff_ffff;
+const BUCKET: Slot = Slot { parent: ROOT, handle: 0x0001_0000, kind: "tbf" };
 const INGRESS: Slot = Slot { parent: 0xffff_fff1, handle: 0xffff_0000, kind: "ingress" };
+pub(super) const CLSACT: Slot = Slot { kind: "clsact", ..INGRESS };
 /// The parent of the filters for what a link receives, under both `ingress` and `clsact`.
-const INGRESS_FILTERS: u32 = 0xffff_fff2;
-const FIRST_PRIORITY_ANY_PROTOCOL: u32 = 1 << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
+pub(super) const INGRESS_FILTERS: u32 = 0xffff_fff2;
+pub(super) const ANY_PROTOCOL: u32 = (libc::ETH_P_ALL as u16).to_be() as u32;
+const FIRST_PRIORITY_ANY_PROTOCOL: u32 = 1 << 16 | ANY_PROTOCOL;
 
 impl Slot {
-    fn request(self, kind: u16, flags: u16, link: &LinkId) -> Message {
+    pub(super) fn request(self, kind: u16, flags: u16, link: &LinkId) -> Message {
         let mut request = Message::new(kind, flags, &tcmsg(link, self.handle, self.parent, 0));
         request.text(TCA_KIND, self.kind);
         request
     }
 }
 
-fn tcmsg(link: &LinkId, handle: u32, parent: u32, info: u32) -> Vec<u8> {
+pub(super) fn tcmsg(link: &LinkId, handle: u32, parent: u32, info: u32) -> Vec<u8> {
     [0, link.index, handle, parent, info].map(u32::to_ne_bytes).concat()
 }
 
@@ -160,10 +163,10 @@ impl Rtnl {
     }
 
     fn has_clsact(&self, link: &LinkId) -> bool {
-        self.0.get(Slot { kind: "clsact", ..INGRESS }.request(RTM_GETQDISC, flag::ECHO, link), |_| Some(())).is_ok()
+        self.0.get(CLSACT.request(RTM_GETQDISC, flag::ECHO, link), |_| Some(())).is_ok()
     }
 
-    fn remove_queue(&self, link: &LinkId, slot: Slot) -> Result<()> {
+    pub(super) fn remove_queue(&self, link: &LinkId, slot: Slot) -> Result<()> {
         let removal = self.0.execute(slot.request(RTM_DELQDISC, 0, link));
         unless_other_queue(removal).map(drop).doing(|| format!("remove the {} queue of link {link}", slot.kind))
     }

@@ -45,6 +45,10 @@ pub struct Agent {
     #[arg(long, value_name = "primary|CIDR[,CIDR]", default_value = "primary", value_parser = node_port_ranges)]
     nodeport_addresses: NodePortRanges,
 
+    /// Let allowed flows between pods skip routing and netfilter, where the kernel can
+    #[arg(long, value_name = "MODE", value_enum, default_value_t)]
+    fast_path: FastPath,
+
     /// What to enforce: network-policy; multitenant, which also keeps namespaces apart; or flat, for nothing
     #[arg(long, value_name = "MODE", default_value_t)]
     isolation: Isolation,
@@ -128,6 +132,15 @@ enum Encryption {
     Wireguard,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+enum FastPath {
+    /// Use it if the kernel takes the BPF programs
+    #[default]
+    Auto,
+    /// Remove it, so that captures and other programs' rules see every packet
+    Off,
+}
+
 /// With none, the Node's own addresses.
 #[derive(Clone, Debug)]
 struct NodePortRanges(Vec<IpNet>);
@@ -151,6 +164,7 @@ impl Agent {
             encryption: if self.encrypts() { agent::Encryption::Wireguard } else { agent::Encryption::None },
             wireguard_port: self.wireguard_port,
             services: self.services,
+            has_fast_path: self.fast_path == FastPath::Auto,
             nodeport_addresses: self.nodeport_addresses.0,
             node_name: self.node.or_hostname()?,
             backend: match self.backend {

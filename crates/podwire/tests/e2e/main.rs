@@ -6,6 +6,7 @@ mod agent;
 mod cloud;
 mod controller;
 mod encryption;
+mod fast_path;
 mod flannel;
 mod install;
 mod logins;
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
             cloud::tests(),
             controller::tests(),
             encryption::tests(),
+            fast_path::tests(),
             flannel::tests(),
             install::tests(),
             logins::tests(),

@@ -127,9 +127,9 @@ impl Meter {
         drop((self.udp.join().unwrap(), self.tcp.join().unwrap()));
     }
 
-    /// Prints the loss, and fails if a connection broke.
+    /// Prints and returns how many round trips were lost, and fails if a connection broke.
     #[track_caller]
-    pub fn finish(self, title: &str) {
+    pub fn finish(self, title: &str) -> usize {
         self.is_over.store(true, Ordering::Relaxed);
         let (echoes, broken) = (self.udp.join().unwrap(), self.tcp.join().unwrap());
         let rounds = || echoes.iter().flat_map(|it| &it.rounds);
@@ -139,5 +139,6 @@ impl Meter {
         println!("{title}: {} flows lost {lost} of {sent} round trips; {gap}", echoes.len());
         assert!(broken.is_empty(), "{title}: connections broke: {broken:#?}");
         assert!(worst.longest_gap() < patience(LONGEST_GAP), "{title}: {gap}");
+        lost
     }
 }

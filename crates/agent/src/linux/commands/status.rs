@@ -20,10 +20,12 @@ use crate::nodes::lease::{self, Report};
 use crate::nodes::node::{ApiNode, NODES};
 use crate::nodes::peers::Peers;
 use crate::nodes::plan::paths_to;
-use crate::{Backend, Folders, Health, Node, NodeAnnotation, Path, Result, ServiceStatus, WIREGUARD, Wireguard};
+use crate::{
+    Backend, FastPathStatus, Folders, Health, Node, NodeAnnotation, Path, Result, ServiceStatus, WIREGUARD, Wireguard,
+};
 
 /// This node.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeStatus {
     /// Whether an agent is running. If not, what follows is what one last knew.
@@ -36,6 +38,8 @@ pub struct NodeStatus {
     pub peers: Vec<Peer>,
     /// `None` unless a running agent serves them.
     pub services: Option<ServiceStatus>,
+    /// `None` unless an agent is running.
+    pub fast_path: Option<FastPathStatus>,
     /// What keeps the node from working as it should.
     pub problems: Vec<String>,
     /// What a running agent says of itself.
@@ -140,9 +144,7 @@ pub fn of_node(store: &Store) -> Result<NodeStatus> {
     pods.sort_by(|a, b| a.addresses.cmp(&b.addresses));
     let agent_running = AgentLock::is_taken(store);
     let health = agent_running.then(|| ask_health(store)).flatten();
-    let (peers, problems) = Default::default();
-    let mut status =
-        NodeStatus { agent_running, node: None, pods, peers, services: None, problems, health, tracks_tunnel: false };
+    let mut status = NodeStatus { agent_running, pods, health, ..NodeStatus::default() };
     if let Some(saved) = Saved::read(store)? {
         let (peers, unknown) = (saved.peers(), Node { name: saved.settings.node_name.clone(), ..Node::default() });
         let report = Report { problem: None, clear: lease::ClearPeers::of(&peers) };
@@ -160,8 +162,8 @@ pub fn of_node(store: &Store) -> Result<NodeStatus> {
         (status.problems, status.tracks_tunnel) = (saved.problems, saved.tracks_tunnel);
     }
     // The file is out of date if the disk is what is wrong.
-    if let Some(Health { obstacle, problems, services }) = &status.health {
-        status.services = *services;
+    if let Some(Health { obstacle, problems, services, fast_path }) = &status.health {
+        (status.services, status.fast_path) = (*services, fast_path.clone());
         let others = problems.iter().map(|it| &it.message).filter(|it| Some(*it) != obstacle.as_ref());
         status.problems = obstacle.iter().chain(others).cloned().collect();
     }

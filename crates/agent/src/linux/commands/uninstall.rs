@@ -9,7 +9,7 @@ use crate::linux::cni_config::NETWORK;
 use crate::linux::foreign_cni::leases;
 use crate::linux::network::{Encapsulation, local_routes, routing_rules, rules, wireguard};
 use crate::linux::saved::Saved;
-use crate::linux::{encryption, firewall, flannel, pods, policy};
+use crate::linux::{encryption, fast_path, firewall, flannel, pods, policy};
 use crate::lock::AgentLock;
 use crate::uninstalled::refuse_for;
 use crate::{Folders, Result, Uninstalled, cni_config};
@@ -81,6 +81,7 @@ fn remove_pods(host: &host::Host, done: &mut Uninstalled) -> Result<Vec<Record>>
 
 pub fn remove_network(host: &host::Host, done: &mut Uninstalled) -> Result<()> {
     let rtnl = host.rtnl()?;
+    done.removed.extend(fast_path::remove(&host.store, host.netfilter()?, rtnl)?.then(|| "the fast path".into()));
     let routes = rtnl.our_routes()?;
     routes.iter().try_for_each(|route| rtnl.delete_main_route(route))?;
     done.removed.extend((!routes.is_empty()).then(|| format!("{} routes", routes.len())));

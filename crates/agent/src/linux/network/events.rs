@@ -49,6 +49,7 @@ impl Applied {
             Event::DeletedNeighbour(link, entry) => wanted(Item::Neighbour(*link, *entry)).is_some(),
             Event::RoutingRule => return Doubt::RoutingRules,
             Event::Table(name) => name == rules::TABLE.name,
+            Event::TrafficControl => false,
             Event::ForwardingStopped | Event::Missed => true,
         };
         if is_disturbed { Doubt::Everything } else { Doubt::Nothing }

@@ -25,6 +25,7 @@ use crate::nodes::peers::Name;
 use crate::nodes::plan::{self, Peer};
 use crate::{Node, Path, Peers, Result, Settings, Wireguard};
 pub(crate) use encapsulation::Encapsulation;
+pub(crate) use encapsulation::vxlan::FIRST_NAT;
 pub(crate) use encapsulation::wireguard;
 pub use encapsulation::{TUNNEL, WIREGUARD};
 use events::Doubt;

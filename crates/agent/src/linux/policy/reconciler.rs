@@ -216,7 +216,7 @@ impl PolicyReconciler {
         cx.state.flows.take_cleared_remote().into_iter().for_each(|address| self.enforcer.departures.clear(address));
         let ranges = cx.state.peers.own().map_or(&[][..], |node| &node.ranges);
         let resumes = self.next_slice.is_none_or(|due| due <= cx.now);
-        let outcome = self.enforcer.advance(&self.netfilter, ranges, resumes);
+        let outcome = cx.state.fast_path.pause_for(|| self.enforcer.advance(&self.netfilter, ranges, resumes));
         if resumes {
             self.next_slice = (!self.enforcer.compiler.is_compiled()).then(|| cx.now + start.elapsed() + SLICE_PAUSE);
         }

@@ -60,11 +60,10 @@ fn node_port_addresses(Settings { nodeport_addresses: ranges, .. }: &Settings, o
 
 /// Gives connection tracking what kube-proxy would. Its table must be in use, or the settings are not there.
 pub fn tune_tracking() {
-    let setting = |name: &str| Sysctl::at(&format!("net/netfilter/nf_conntrack_{name}")).expect("a plain path");
     let cores = thread::available_parallelism().map_or(1, |count| count.get() as i64);
-    let (most, wanted) = (setting("max"), FEWEST_FLOWS.max(cores * FLOWS_PER_CORE));
+    let (most, wanted) = (Sysctl::conntrack("max"), FEWEST_FLOWS.max(cores * FLOWS_PER_CORE));
     let mut settings =
-        Vec::from(TCP_TIMEOUTS.map(|(state, seconds)| (setting(&format!("tcp_timeout_{state}")), seconds)));
+        Vec::from(TCP_TIMEOUTS.map(|(state, seconds)| (Sysctl::conntrack(&format!("tcp_timeout_{state}")), seconds)));
     settings.extend(most.get().is_some_and(|present| present < wanted).then_some((most, wanted)));
     for (setting, value) in settings {
         // A node that is itself a container cannot change the machine's.

@@ -89,6 +89,7 @@ impl Sweeper {
     pub fn receive(&mut self, task: &mut Task<'_>, netfilter: &Netfilter, cx: &mut Context<'_>) {
         while let Poll::Ready(Some(joined)) = self.running.poll_join_next(task) {
             let (sweep, start, outcome) = joined.expect("a panic ends the agent");
+            cx.state.fast_path.forget_flows();
             let failure = outcome.and_then(|affinities| delete(netfilter, &affinities)).err();
             self.not_before = Some(cx.now + if failure.is_some() { RETRY } else { (cx.now - start) * PAUSE });
             if failure.is_some() {

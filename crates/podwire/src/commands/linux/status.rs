@@ -1,7 +1,7 @@
 //! `podwire status`.
 
 use agent::status::{self, NodeLine, NodeStatus, Peer, Pod};
-use agent::{Phase, ServiceStatus};
+use agent::{FastPathStatus, Phase, ServiceStatus, SkippedLink};
 use anyhow::{Context, Result};
 use clap::Args;
 use host::state::{PortMapping, Store};
@@ -45,7 +45,9 @@ impl Status {
     }
 }
 
-fn print_node(NodeStatus { agent_running, node, pods, peers, services, problems, .. }: &NodeStatus) -> Result<()> {
+fn print_node(
+    NodeStatus { agent_running, node, pods, peers, services, fast_path, problems, .. }: &NodeStatus,
+) -> Result<()> {
     match node {
         Some(node) => print_nodes(std::slice::from_ref(node))?,
         None => output::line("No agent has run on this host.")?,
@@ -66,10 +68,22 @@ fn print_node(NodeStatus { agent_running, node, pods, peers, services, problems,
             delay.unwrap_or_default()
         ))?;
     }
+    fast_path.iter().try_for_each(print_fast_path)?;
     if !problems.is_empty() {
         output::line("\nProblems:")?;
     }
     problems.iter().try_for_each(|problem| output::line(format_args!("  {problem}")))
+}
+
+fn print_fast_path(FastPathStatus { reason, hook, links, skipped, packets, .. }: &FastPathStatus) -> Result<()> {
+    match (reason, hook) {
+        (None, Some(hook)) => output::line(format_args!(
+            "\nThe fast path is on {links} links, by {hook}, and has served {packets} packets."
+        ))?,
+        _ => output::line(format_args!("\nEvery packet takes the kernel's path: {}.", list(reason)))?,
+    }
+    let line = |it: &SkippedLink| output::line(format_args!("It leaves out link {:?}: {}.", it.link, it.reason));
+    skipped.iter().try_for_each(line)
 }
 
 fn print_nodes(nodes: &[NodeLine]) -> Result<()> {

@@ -114,7 +114,10 @@ impl Machine<'_> {
     pub fn start_program(&self, program: &Path, flags: &str) {
         self.stop();
         let mut command = self.host.command("setpriv");
-        command.args(["--bounding-set", "-all,+net_admin,+net_raw"]).arg(program).env("KUBECONFIG", "/run/kubeconfig");
+        command
+            .args(["--bounding-set", "-all,+bpf,+net_admin,+net_raw"])
+            .arg(program)
+            .env("KUBECONFIG", "/run/kubeconfig");
         command.args(["agent", "--node-name", &self.name, "--cni-bin-dir=/run/bin", "--cni-conf-dir=/run/conf"]);
         command.arg("--metrics-bind-address=127.0.0.1:9620").args(flags.split_whitespace());
         self.agent.replace(Some(Daemon::start(&self.host, &mut command)));

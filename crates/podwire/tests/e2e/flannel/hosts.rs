@@ -76,7 +76,7 @@ impl Hosts {
     pub fn start_agent(&self, side: usize) {
         self.agents.borrow_mut()[side] = None;
         let program = binary!("podwire");
-        let args = ["--bounding-set", "-all,+net_admin,+net_raw", program.to_str().unwrap(), "agent"];
+        let args = ["--bounding-set", "-all,+bpf,+net_admin,+net_raw", program.to_str().unwrap(), "agent"];
         self.agents.borrow_mut()[side] = Some(Daemon::start_on(&self.host(side), Path::new("setpriv"), args));
     }
 

@@ -4,7 +4,7 @@ mod bad_days;
 mod calls;
 mod cases;
 mod hand_over;
-mod objects;
+pub mod objects;
 mod oracle;
 mod stock_kernel;
 mod world;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
-use testkit::cluster::{retry, tools_dir};
+use testkit::cluster::retry;
 use testkit::daemon::Daemon;
 use testkit::{Netns, Protocol};
 
@@ -73,13 +73,7 @@ impl World {
 
     /// On the first node.
     pub fn start_kube_proxy(&self) -> Daemon {
-        let kubeconfig = format!("--kubeconfig={}", self.pair.cluster.kubeconfig().display());
-        let flags = "--proxy-mode=nftables --detect-local-mode=NodeCIDR --conntrack-max-per-core=0 --oom-score-adj=0";
-        Daemon::start_on(
-            &self.pair.host(0),
-            &tools_dir().join("bin/kube-proxy"),
-            flags.split(' ').chain([&*kubeconfig]),
-        )
+        self.pair.start_kube_proxy(0, "nftables")
     }
 
     /// Returns once the first node has all of it.

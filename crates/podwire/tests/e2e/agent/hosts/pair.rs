@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use testkit::cluster::{Cluster, Host, Options, retry};
+use testkit::cluster::{Cluster, Host, Options, retry, tools_dir};
 use testkit::daemon::Daemon;
 use testkit::harness::patience;
 use testkit::{Netns, Protocol, binary, items, text};
@@ -88,7 +88,7 @@ impl Pair {
 
     /// Starts an agent in place of any other. It has only the capabilities that the manifest gives it.
     pub fn start(&self, side: usize, flags: &str) {
-        self.start_with(side, "-all,+net_admin,+net_raw", flags);
+        self.start_with(side, "-all,+bpf,+net_admin,+net_raw", flags);
     }
 
     pub fn start_with(&self, side: usize, capabilities: &str, flags: &str) {
@@ -98,6 +98,14 @@ impl Pair {
             ["--bounding-set", capabilities, program.to_str().unwrap(), "agent", "--metrics-bind-address=127.0.0.1:0"];
         let args = args.into_iter().chain(flags.split_whitespace());
         self.agents.borrow_mut()[side] = Some(Daemon::start_on(&self.host(side), Path::new("setpriv"), args));
+    }
+
+    pub fn start_kube_proxy(&self, side: usize, mode: &str) -> Daemon {
+        let flags = format!(
+            "--proxy-mode={mode} --detect-local-mode=NodeCIDR --conntrack-max-per-core=0 --oom-score-adj=0 --kubeconfig={}",
+            self.cluster.kubeconfig().display()
+        );
+        Daemon::start_on(&self.host(side), &tools_dir().join("bin/kube-proxy"), flags.split(' '))
     }
 
     pub fn stop(&self, side: usize) {
