@@ -98,6 +98,11 @@ static void begin_link(int type, int flags, int index, const char *name, int up)
     if (name) put_text(IFLA_IFNAME, name);
 }
 
+static void put_one_queue(void) {
+    put_number(IFLA_NUM_TX_QUEUES, 1);
+    put_number(IFLA_NUM_RX_QUEUES, 1);
+}
+
 static int find_link(int socket, const char *name) {
     begin_link(RTM_GETLINK, 0, 0, name, 0);
     put_number(IFLA_EXT_MASK, RTEXT_FILTER_SKIP_STATS);
@@ -240,12 +245,14 @@ int main(void) {
     int netns = open(getenv("CNI_NETNS"), O_RDONLY);
     begin_link(RTM_NEWLINK, CREATE, 0, name, 0);
     if (bridge) put_number(IFLA_MASTER, bridge);
+    put_one_queue();
     NEST(IFLA_LINKINFO) {
         put_text(IFLA_INFO_KIND, "veth");
         NEST(IFLA_INFO_DATA) NEST(VETH_INFO_PEER) {
             append(&(struct ifinfomsg){0}, sizeof(struct ifinfomsg));
             put_text(IFLA_IFNAME, "eth0");
             put_number(IFLA_NET_NS_FD, netns);
+            put_one_queue();
         }
     }
     execute(node);

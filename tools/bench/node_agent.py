@@ -1,7 +1,6 @@
 """Two real agents and a real API server, in namespaces with no way out. All other Nodes are only objects.
 
   idle     the agent's CPU time over a minute in a cluster of two, with one pod
-  path     between pods on the two nodes, beside the same path built by hand with connection tracking on
   repair   from deleting the tunnel until a datagram gets through, and from flushing nftables until a host port is back
   join     from sending a new Node to the API server until the kernel has the route to it, which is added last
   program  from the end of the agent's list of the large cluster until it has set everything up, by its log
@@ -75,14 +74,9 @@ class Bench:
         self.on(host, f"ip netns add pod; echo '{json.dumps(config)}' | CNI_COMMAND=ADD CNI_CONTAINERID=pod "
                       "CNI_IFNAME=eth0 CNI_NETNS=/run/netns/pod /opt/cni/bin/podwire")
 
-    def compare_paths(self, tunnel):
-        link = "podwire0" if tunnel else "lan"
+    def await_path(self, link):
         for number, host in HOSTS.items():
             wait(f"the path is by {link}", lambda: f"dev {link} " in self.on(host, f"ip route get 10.0.{3 - number}.2"))
-        self.on("router", "ip -all netns delete\n" + data_path.by_hand(tunnel))
-        ours = data_path.Path(*(self.path(host, "/run/netns/pod") for host in HOSTS.values()))
-        theirs = data_path.Path(*(self.path("router", f"/run/netns/pod{number}") for number in HOSTS))
-        return ours, data_path.compare({"podwire": ours, "hand": theirs}, 3 if self.quick else 41)
 
     def repairs(self, path):
         def is_through():
@@ -120,13 +114,13 @@ class Bench:
             for agent, host in zip((first, second), HOSTS.values()):
                 self.logged(agent, "ready for pods")
                 self.add_pod(host)
-            path, tunnel = self.compare_paths(tunnel=True)
-            repairs = self.repairs(path)
+            self.await_path("podwire0")
+            repairs = self.repairs(data_path.Path(*(self.path(host, "/run/netns/pod") for host in HOSTS.values())))
         with self.start_agent(1, "auto"), self.start_agent(2, "auto") as agent:
-            direct = self.compare_paths(tunnel=False)[1]
+            self.await_path("lan")
             period, before = 2 if self.quick else 60, agent.cpu_seconds()
             time.sleep(period)
-            return {"vxlan": tunnel, "direct": direct, "small": {
+            return {"small": {
                 "idle_cpu_percent": (agent.cpu_seconds() - before) / period * 100, "join_ms": self.join_ms(),
                 "peak_rss_mib": agent.mebibytes("VmHWM"), **repairs}}
 

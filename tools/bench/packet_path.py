@@ -7,6 +7,7 @@ kube-proxy in the mode nftables. The pairs take turns in each round, and a share
   block       128 KiB one way
   connection  opening one, a round trip, and closing it
   many-flows  a round trip on each of 10,000 flows of UDP in turn
+  add         the median ADD with the agent's own config, admission included, from starting nsenter until it ends
 """
 
 import argparse
@@ -17,6 +18,7 @@ import platform
 import statistics
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import flannel_path
@@ -40,6 +42,7 @@ CASES = [("ipv4", work) for work in [*WORKS, "datagram", "many-flows"]] + [
 class Lab:
     def __init__(self, command: Command, podwire: str, packets: Path) -> None:
         self.command, self.podwire, self.packets, self.api = command, podwire, packets, Api()
+        self.adds: dict[str, float] = {}
 
     def on(self, number: int, script: str) -> str:
         argv = self.command("on", f"host{number}", "sh", "-ec", script)
@@ -71,12 +74,25 @@ class Lab:
         rights = ["setpriv", "--bounding-set=-all,+bpf,+net_admin,+net_raw"]
         return Daemon(*self.command("on", f"host{number}", *rights, self.podwire, "agent", *flags))
 
-    def add_pods(self, number: int) -> None:
+    def add_pod(self, number: int, pod: str) -> float:
+        """Returns the milliseconds that the plugin took."""
         network = json.loads(self.file(number, "/etc/cni/net.d/10-podwire.conflist").read_text())
         config = json.dumps({**network["plugins"][0], "name": network["name"], "cniVersion": "1.0.0"})
-        for pod in PODS:
-            variables = f"CNI_COMMAND=ADD CNI_CONTAINERID={pod} CNI_IFNAME=eth0 CNI_NETNS=/run/netns/{pod}"
-            self.on(number, f"ip netns add {pod}; echo '{config}' | {variables} /opt/cni/bin/podwire")
+        name, spec = f"{pod}-{number}", {"nodeName": f"host{number}", "containers": [{"name": "c", "image": "none"}]}
+        self.api.call("POST", "/api/v1/namespaces/default/pods", {"metadata": {"name": name}, "spec": spec})
+        self.on(number, f"ip netns add {pod}")
+        variables = {"PATH": os.environ["PATH"], "CNI_COMMAND": "ADD", "CNI_CONTAINERID": pod, "CNI_IFNAME": "eth0"}
+        variables["CNI_NETNS"] = f"/run/netns/{pod}"
+        variables["CNI_ARGS"] = f"IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME={name}"
+        argv = ["nsenter", "--net", "--mount", "--pid", "--target", self.command.init(f"host{number}")]
+        start = time.perf_counter()
+        subprocess.check_output([*argv, "/opt/cni/bin/podwire"], input=config.encode(), env=variables)
+        return (time.perf_counter() - start) * 1000
+
+    def time_adds(self, count: int) -> None:
+        nodes = {"add_ms": FIRST_NODES["podwire"], "add_off_ms": FIRST_NODES["off"]}
+        times = [[self.add_pod(number, f"pod{serial}") for number in nodes.values()] for serial in range(count)]
+        self.adds = dict(zip(nodes, map(statistics.median, zip(*times, strict=True)), strict=True))
 
     def fast_path(self, number: int) -> Document:
         return dict(json.loads(self.on(number, f"{self.podwire} status --output json"))["fastPath"] or {})
@@ -99,7 +115,7 @@ class Lab:
         for client in FIRST_NODES.values():
             server = client + hops
             address = f"10.96.1.{server}" if kind == "service" else f"{prefix(server, 6 if kind == 'ipv6' else 4)}3"
-            argv += [str(self.file(number, f"/run/netns/{pod}")) for number, pod in zip((client, server), PODS, strict=True)]
+            argv += [str(self.file(client, f"/run/netns/{PODS[0]}")), str(self.file(server, f"/run/netns/{PODS[1]}"))]
             argv += [address, "80" if kind == "service" else "8080"]
         output = subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout
         times = [[float(word) for word in line.split()] for line in output.splitlines()]
@@ -117,13 +133,17 @@ class Lab:
             for number, agent in agents.items():
                 wait("the agent is ready", lambda log=agent.log: "ready for pods" in Path(log.name).read_text())
                 if not self.file(number, f"/run/netns/{PODS[0]}").exists():
-                    self.add_pods(number)
+                    for pod in PODS:
+                        self.add_pod(number, pod)
             links = len(PODS) + (2 if backend == "vxlan" else 1)
             wait("the links have it", lambda: all(self.fast_path(it).get("links") == links for it in (3, 4)))
             for path, hops in paths.items():
                 for kind, work in CASES:
                     results.append({"path": path, **self.measure(kind, work, hops, rounds)})
                     print(results[-1], flush=True)
+            # Last of all, since it leaves more pods.
+            if backend == "vxlan":
+                self.time_adds(min(rounds, 40))
         return results
 
 
@@ -151,4 +171,5 @@ def main() -> None:
             running.enter_context(lab.start_kube_proxy(number))
         wait("kube-proxy is ready", lambda: all("10.96.1.6" in lab.on(it, KUBE_PROXY_RULES) for it in range(1, 7)))
         results = lab.run("direct", {"one node": 0, "direct": 1}, rounds) + lab.run("vxlan", {"VXLAN": 1}, rounds)
-    args.json.write_text(json.dumps({"kernel": platform.release(), "cpus": os.cpu_count(), "results": results}))
+    report = {"kernel": platform.release(), "cpus": os.cpu_count(), "results": results, **lab.adds}
+    args.json.write_text(json.dumps(report))

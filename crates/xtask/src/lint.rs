@@ -1,4 +1,4 @@
-//! Ruff and mypy, in fixed versions, on the scripts that have type annotations.
+//! Ruff and mypy, in fixed versions, on the scripts that have type annotations, and the compiler's warnings on C.
 
 use std::process::Command;
 
@@ -15,12 +15,15 @@ const PYTHON: &str = "3.11";
 const SCRIPTS: &[&str] = &[
     "conntrack.py",
     "etcd.py",
+    "flannel_path.py",
     "large-cluster",
     "large_cluster.py",
     "noisy-namespace",
     "noisy_namespace.py",
     "noisy_policies.py",
     "one_node.py",
+    "packet-path",
+    "packet_path.py",
     "pod-departure",
     "pod_departure.py",
     "population.py",
@@ -28,10 +31,14 @@ const SCRIPTS: &[&str] = &[
     "services",
 ];
 
+const C_PROGRAMS: [&str; 2] = ["tools/bench/floor.c", "tools/bench/packets.c"];
+
 /// A test, which needs no annotations.
 const TEST_SCRIPT: &str = "../../crates/podwire/tests/e2e/flannel/daemon.py";
 
 pub fn run() -> Result<()> {
+    let warnings = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-Wno-missing-field-initializers"];
+    shell::run(Command::new("cc").args(warnings).args(C_PROGRAMS.map(shell::repository)))?;
     let folder = shell::repository("target").join(format!("ruff-{RUFF}-mypy-{MYPY}"));
     if !["bin/ruff", "bin/mypy"].iter().all(|program| folder.join(program).exists()) {
         let mut install = Command::new("micromamba");

@@ -1,7 +1,8 @@
 //! Making links.
 
 use libc::{
-    IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINK, IFLA_LINKINFO, IFLA_MTU, RTM_NEWLINK,
+    IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINK, IFLA_LINKINFO, IFLA_MTU, IFLA_NUM_RX_QUEUES,
+    IFLA_NUM_TX_QUEUES, RTM_NEWLINK,
 };
 
 use super::Rtnl;
@@ -103,6 +104,9 @@ impl LinkKind<'_> {
         if let Self::Macvlan { parent, .. } | Self::Ipvlan { parent, .. } | Self::Vlan { parent, .. } = self {
             request.u32(IFLA_LINK, *parent);
         }
+        if let Self::Veth(_) = self {
+            put_one_queue(request);
+        }
         request.nest(IFLA_LINKINFO, |info| {
             info.text(IFLA_INFO_KIND, self.name()).nest(IFLA_INFO_DATA, |data| match self {
                 Self::Bridge { filters_vlans: true } => _ = data.u8(IFLA_BR_VLAN_FILTERING, 1),
@@ -128,6 +132,7 @@ impl VethPeer<'_> {
     fn encode(&self, mtu: Option<u32>, data: &mut Message) {
         data.nest(VETH_INFO_PEER, |peer| {
             peer.raw(&[0; IFINFOMSG_BYTES]).text(IFLA_IFNAME, self.name).bytes(IFLA_ADDRESS, &self.mac.0);
+            put_one_queue(peer);
             if let Some(mtu) = mtu {
                 peer.u32(IFLA_MTU, mtu);
             }
@@ -136,6 +141,11 @@ impl VethPeer<'_> {
             }
         });
     }
+}
+
+/// Left to itself, the kernel gives a veth two queues for each CPU, and then takes all but one pair out of use again.
+fn put_one_queue(link: &mut Message) {
+    link.u32(IFLA_NUM_TX_QUEUES, 1).u32(IFLA_NUM_RX_QUEUES, 1);
 }
 
 impl Rtnl {

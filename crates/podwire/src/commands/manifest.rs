@@ -16,8 +16,8 @@ const DEFAULT_CLUSTER_CIDR: &str = "10.244.0.0/16";
 const SERVICE_RANGE: &str = "--service-cluster-ip-range";
 /// The flags whose value for Linux would mean nothing on Windows.
 const PER_SYSTEM: [&str; 4] = ["--cni-bin-dir", "--cni-conf-dir", "--hns-network", "--interface"];
-/// Windows nodes keep their kube-proxy.
-const LINUX_ONLY: [&str; 2] = ["--services", "--nodeport-addresses"];
+/// Windows nodes keep their kube-proxy, and have no fast path.
+const LINUX_ONLY: [&str; 3] = ["--services", "--nodeport-addresses", "--fast-path"];
 
 /// Print the Kubernetes objects that install podwire
 ///

@@ -10,6 +10,7 @@ mod node_agent;
 mod node_ranges;
 mod node_tools;
 mod noisy_namespace;
+mod packet_path;
 mod pod_departure;
 mod pod_setup;
 mod services;
@@ -45,8 +46,10 @@ enum Benchmark {
     CrowdedNode,
     /// The controller, beside kube-controller-manager
     NodeRanges,
-    /// The agent, and the path between pods
+    /// The agent's memory, and how soon it acts
     NodeAgent,
+    /// The CPU time of packets between pods, beside flannel's path
+    PacketPath,
     /// The runtime library, and `podwire cni` beside cnitool
     CniCalls,
     /// The agent in a cluster with many pods and policies
@@ -80,6 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::CrowdedNode => crowded_node::run(&dist, &results, args.quick)?,
             Benchmark::NodeRanges => node_ranges::run(&dist, &results, args.quick)?,
             Benchmark::NodeAgent => node_agent::run(&dist, &results, args.quick)?,
+            Benchmark::PacketPath => packet_path::run(&dist, &results, args.quick)?,
             Benchmark::CniCalls => cni_calls::run(&dist, &results, args.quick)?,
             Benchmark::NetworkPolicy => network_policy::run(&dist, &results, args.quick)?,
             Benchmark::LargeCluster => large_cluster::run(&dist, &results, args.quick)?,

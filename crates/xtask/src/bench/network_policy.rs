@@ -37,20 +37,14 @@ struct Report {
 pub fn run(dist: &Path, results: &Path, quick: bool) -> Result<Table> {
     setup::cluster_tools()?;
     let it: Report = super::run_tool("network-policy", dist, results, quick)?;
-    let row = |measure: &str, unit, baseline, ours, target| Row {
-        measure: measure.into(),
-        contender: "",
-        unit,
-        baseline,
-        ours,
-        target,
-    };
+    let row = Row::new;
     let added_to_look_up =
         |measure, ours: f64, most| row(measure, " µs", None, ours - it.bare_look_up_us, Target::AtMost(most));
     let rows = vec![
         row("Peak RSS", " MB", None, it.peak_rss_mib * MIB_IN_MB, Target::AtMost(50.0)),
         row("A pod's new label is in the kernel", " ms", None, it.pod_ms, Target::AtMost(100.0)),
         row("A new rule for all pods is in the kernel", " ms", None, it.policy_ms, Target::AtMost(100.0)),
+        row("An ADD with admission", " ms", Some(it.bare_add_ms), it.add_ms, Target::None),
         row("Added to an ADD", " ms", None, it.add_ms - it.bare_add_ms, Target::AtMost(5.0)),
         row("A new connection", " µs", Some(it.bare_connection_us), it.connection_us, Target::Within(10.0)),
         row("With cluster policies: peak RSS", " MB", None, it.cluster_peak_rss_mib * MIB_IN_MB, Target::AtMost(50.0)),

@@ -42,20 +42,8 @@ pub fn run(dist: &Path, results: &Path, quick: bool) -> Result<Table> {
         at_most("A deleted tunnel is back", "small", " ms", figure("/small/tunnel_repair_ms")?, 2000.0),
         at_most("A flushed host port is back", "small", " ms", figure("/small/ruleset_repair_ms")?, 2000.0),
     ];
-    for path in ["direct", "vxlan"] {
-        let both = |metric| {
-            anyhow::Ok([figure(&format!("/{path}/hand/{metric}"))?, figure(&format!("/{path}/podwire/{metric}"))?])
-        };
-        let per_gigabyte = both("throughput_gbit")?.map(|rate| 8000.0 / rate);
-        for (measure, unit, [hand, ours]) in
-            [("One gigabyte", " ms", per_gigabyte), ("Round trip", " µs", both("round_trip_us")?)]
-        {
-            let (measure, target) = (format!("{measure}, pod to pod"), Target::Within(5.0));
-            rows.push(Row { measure, contender: path, unit, baseline: Some(hand), ours, target });
-        }
-    }
     let image = fs::metadata(dist.join("podwire-image.tar"))?.len() as f64 / 1e6;
     rows.push(at_most("Image, compressed", "", " MB", image, 10.0));
     let caption = format!("Linux {kernel}, {cpus} CPUs. The small cluster has 2 nodes, and the large one {nodes}.");
-    Ok(Table { caption, baseline: "By hand", rows })
+    Ok(Table { caption, baseline: "", rows })
 }

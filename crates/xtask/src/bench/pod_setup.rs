@@ -1,7 +1,7 @@
 //! The plugins' speed targets, measured by `tools/bench/pod-setup`.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{fs, io};
 
@@ -13,6 +13,9 @@ use super::table::{Row, Table, Target};
 use crate::{dist, setup, shell};
 
 const REFERENCE: &str = "reference";
+/// `tools/bench/floor.c`, which makes only the system calls that an ADD needs.
+const FLOOR: &str = "floor";
+const FLOOR_SCENARIOS: [&str; 4] = ["plain", "ptp", "dual", "full"];
 /// Our plugins under the reference's configuration, and the all-in-one `podwire` type.
 const OURS: [&str; 2] = ["chained", "merged"];
 
@@ -65,9 +68,29 @@ pub fn run(dist: &Path, results: &Path, quick: bool) -> Result<Table> {
     // Growth needs a fuller node, but neither the reference, which would take most of the time, nor bursts.
     let size = ["--pods", if quick { "20" } else { "250" }, "--burst", "1", "--rounds", "1"];
     let filled = measure(&contenders[1..], &size, &results.join("pod-setup-growth.json"))?;
+    let (floor, merged) = (build_floor(results)?, format!("--merged={FLOOR}=podwire"));
+    let mut size = vec!["--pods", if quick { "8" } else { "110" }, "--burst", "1", "--rounds", "1", &merged];
+    size.extend(FLOOR_SCENARIOS.iter().flat_map(|scenario| ["--scenario", scenario]));
+    let floored = measure(&[(FLOOR, &floor), contenders[2]], &size, &results.join("pod-setup-floor.json"))?;
 
     fs::write(results.join("pod-setup.svg"), draw(&compared)?)?;
-    tabulate(&compared, &filled, fs::metadata(dist.join("podwire-cni"))?.len())
+    let mut table = tabulate(&compared, &filled, fs::metadata(dist.join("podwire-cni"))?.len())?;
+    for scenario in FLOOR_SCENARIOS {
+        let [floor, ours] = [FLOOR, OURS[1]].map(|who| floored.get(scenario, who, "add_wall_median_ms"));
+        let measure = format!("ADD, `{scenario}`, with the floor as the reference");
+        table
+            .rows
+            .push(Row { contender: OURS[1], ..Row::new(&measure, " ms", Some(floor?), ours?, Target::Share(1.25)) });
+    }
+    Ok(table)
+}
+
+/// Returns a folder in which it is the plugin `podwire`.
+fn build_floor(results: &Path) -> Result<PathBuf> {
+    let (folder, source) = (results.join(FLOOR), shell::repository("tools/bench/floor.c"));
+    shell::empty_folder(&folder)?;
+    shell::run(Command::new("cc").args(["-O2", "-static", "-o"]).arg(folder.join("podwire")).arg(source))?;
+    Ok(folder)
 }
 
 fn measure(contenders: &[(&str, &Path)], size: &[&str], json: &Path) -> Result<Report> {

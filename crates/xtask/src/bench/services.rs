@@ -51,14 +51,7 @@ pub fn run(dist: &Path, results: &Path, quick: bool) -> Result<Table> {
     setup::cluster_tools()?;
     let Report { kernel, cpus, services, podwire: ours, kube_proxy: theirs, small, tenfold, wide: [narrow, wide] } =
         super::run_tool("services", dist, results, quick)?;
-    let row = |measure: &str, unit, baseline, ours, target| Row {
-        measure: measure.into(),
-        contender: "",
-        unit,
-        baseline,
-        ours,
-        target,
-    };
+    let row = Row::new;
     let (cpu_s, tenfold_cpu_s, linear) = (ours.start.sync_cpu_s, tenfold.sync_cpu_s, Target::AtMost(10.0));
     let widening = format!("A change among {} endpoints, to one among {}", wide.endpoints, narrow.endpoints);
     let rows = vec![

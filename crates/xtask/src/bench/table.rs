@@ -11,6 +11,10 @@ pub enum Target {
     AtMost(f64),
     /// Our figure is at most this many percent above the baseline's.
     Within(f64),
+    /// Our figure is at most this share of the baseline's.
+    Share(f64),
+    /// The figure is only reported.
+    None,
 }
 
 /// One figure of ours. Smaller is always better.
@@ -24,6 +28,14 @@ pub struct Row {
 }
 
 impl Row {
+    pub fn new(measure: &str, unit: &'static str, baseline: Option<f64>, ours: f64, target: Target) -> Self {
+        Self { measure: measure.into(), contender: "", unit, baseline, ours, target }
+    }
+
+    fn share(&self) -> Option<f64> {
+        self.baseline.map(|baseline| self.ours / baseline)
+    }
+
     fn ratio(&self) -> Option<f64> {
         self.baseline.map(|baseline| baseline / self.ours)
     }
@@ -38,6 +50,8 @@ impl Row {
             Target::TimesBetter(times) => self.ratio().is_some_and(|ratio| ratio >= times),
             Target::AtMost(limit) => self.ours <= limit,
             Target::Within(percent) => self.excess().is_some_and(|excess| excess <= percent),
+            Target::Share(most) => self.share().is_some_and(|share| share <= most),
+            Target::None => true,
         }
     }
 
@@ -56,6 +70,7 @@ impl Row {
 impl fmt::Display for Row {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let baseline = self.baseline.map(|value| self.figure(value)).unwrap_or_default();
+        let share = self.share().map(|share| format!("{:.2}", (share * 100.0).ceil() / 100.0));
         let (ratio, target) = match self.target {
             // Rounding down keeps a near miss from reading as a hit.
             Target::TimesBetter(times) => {
@@ -65,6 +80,8 @@ impl fmt::Display for Row {
             Target::Within(percent) => {
                 (self.excess().map(|excess| format!("{:+}%", excess.ceil() as i32)), format!("at most +{percent}%"))
             }
+            Target::Share(most) => (share, format!("at most {most}")),
+            Target::None => (share, "none".into()),
         };
         let (ours, ratio) = (self.figure(self.ours), ratio.unwrap_or_default());
         let holds = if self.holds() { "yes" } else { "**no**" };
@@ -109,6 +126,8 @@ mod tests {
     fn a_near_miss_is_not_rounded_into_a_hit() {
         let text = row(Some(15.98), 4.0, Target::TimesBetter(4.0)).to_string();
         assert_eq!(text, "| ADD | chained | 16.0 ms | 4.00 ms | 3.9x | 4x | **no** |");
+        let text = row(Some(10.0), 4.51, Target::Share(0.45)).to_string();
+        assert_eq!(text, "| ADD | chained | 10.0 ms | 4.51 ms | 0.46 | at most 0.45 | **no** |");
     }
 
     #[test]

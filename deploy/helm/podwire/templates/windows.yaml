@@ -11,7 +11,7 @@
     {{- fail "agent.flags: Windows nodes cannot encrypt; remove --encryption, or windows.enabled" }}
   {{- end }}
   {{- range .Values.agent.flags }}
-    {{- if not (regexMatch "^--(interface|services$|nodeport-addresses)" .) }}{{ $flags = append $flags . }}{{ end }}
+    {{- if not (regexMatch "^--(interface|services$|nodeport-addresses|fast-path)" .) }}{{ $flags = append $flags . }}{{ end }}
   {{- end }}
   {{- if and (include "podwire.hasCloud" .) (not (contains "--backend" (join " " $flags))) }}
     {{- $flags = append $flags "--backend=none" }}

@@ -24,6 +24,7 @@ pub struct NetworkReconciler {
     network: Network,
     /// Passes in a row in which the kernel has refused a route or an entry.
     refused_passes: u32,
+    serves_services: bool,
     is_protected: bool,
     awaits_encryption: bool,
     peer_metrics: PeerMetrics,
@@ -37,7 +38,17 @@ impl NetworkReconciler {
         registry.register_with_unit("pass_duration", help, Unit::Seconds, pass_duration.clone());
         let (network, peer_metrics) = (Network::open(settings.clone(), netfilter)?, PeerMetrics::register(registry));
         let (api, refused_passes, is_protected, awaits_encryption) = (api.clone(), 0, false, false);
-        Ok(Self { api, network, refused_passes, is_protected, awaits_encryption, peer_metrics, pass_duration })
+        let serves_services = settings.services;
+        Ok(Self {
+            api,
+            network,
+            refused_passes,
+            serves_services,
+            is_protected,
+            awaits_encryption,
+            peer_metrics,
+            pass_duration,
+        })
     }
 }
 
@@ -77,8 +88,9 @@ impl Reconciler for NetworkReconciler {
             return Err(Error::Waiting(cause.into()));
         }
         let wireguard = cx.state.encryption.own.as_ref().map(|own| own.published);
-        // Policy and encryption count on these rules, which must then outlast a flush too.
-        if (cx.state.is_policed || wireguard.is_some()) && !self.is_protected {
+        // Policy and encryption count on these rules, which must then outlast a flush too. So do connections
+        // through Services, since the kernel translates nothing while it has no chain for NAT.
+        if (cx.state.is_policed || wireguard.is_some() || self.serves_services) && !self.is_protected {
             self.network.protect()?;
             self.is_protected = true;
         }

@@ -52,6 +52,7 @@ fn one_segment_goes_direct_survives_restarts_and_uninstalls_cleanly() {
     scenarios.run("the path is direct", || site.await_paths("direct"));
     scenarios.run("everything flows", || traffic::check_everything_flows(&site));
     scenarios.run("a pod cannot use another address", || traffic::check_a_pod_cannot_use_another_address(&site));
+    scenarios.run("the fast path serves pods", || traffic::check_the_fast_path_is_in_use(&site));
     scenarios.run("nodes have their condition, and pods their MTU", || {
         cluster.kubectl("wait nodes --all --for condition=NetworkUnavailable=False --timeout 10s");
         assert_eq!(site.pod("near").netns.link("eth0")["mtu"], 1450);
@@ -96,6 +97,7 @@ fn a_segment_that_drops_pod_addresses_gets_the_tunnel_and_nodes_come_and_go() {
     });
     scenarios.run("everything flows", || traffic::check_everything_flows(&site));
     scenarios.run("only nodes can use the tunnel", || traffic::check_only_nodes_can_use_the_tunnel(&site));
+    scenarios.run("the fast path serves pods", || traffic::check_the_fast_path_is_in_use(&site));
     scenarios.run("a block admits another node", || check_a_block_admits_another_node(&site));
     scenarios.run("the path is the tunnel", || site.await_paths("vxlan"));
     scenarios.run("a node goes and comes back", || check_a_node_goes_and_comes_back(&site));

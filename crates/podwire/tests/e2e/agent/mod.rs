@@ -15,7 +15,7 @@ mod reconcilers;
 mod repairs;
 pub mod rig;
 mod samples;
-mod simulation;
+pub mod simulation;
 pub mod site;
 mod soak;
 mod tier_tables;

@@ -154,6 +154,14 @@ impl Soak<'_> {
     }
 }
 
+/// The next one goes the other way.
+fn pass_a_byte(ends: &mut [TcpStream; 2]) -> std::io::Result<()> {
+    ends.swap(0, 1);
+    ends[1].set_read_timeout(Some(Duration::from_secs(10)))?;
+    ends[0].write_all(b".")?;
+    ends[1].read_exact(&mut [0])
+}
+
 /// Exchanges a byte over one connection until told to stop, and returns the longest wait for one.
 fn converse(client: &Netns, server: &Netns, address: IpAddr, is_over: &AtomicBool) -> Duration {
     let listener = server.enter(|| TcpListener::bind((address, 80))).unwrap();
@@ -161,10 +169,8 @@ fn converse(client: &Netns, server: &Netns, address: IpAddr, is_over: &AtomicBoo
     let (mut ends, mut longest) = ([near, listener.accept().unwrap().0], Duration::ZERO);
     while !is_over.load(Relaxed) {
         let start = Instant::now();
-        ends[1].set_read_timeout(Some(Duration::from_secs(10))).unwrap();
-        ends[0].write_all(b".").and_then(|()| ends[1].read_exact(&mut [0])).expect("the connection holds");
+        pass_a_byte(&mut ends).expect("the connection holds");
         longest = longest.max(start.elapsed());
-        ends.swap(0, 1);
         thread::sleep(Duration::from_millis(10));
     }
     longest
@@ -244,6 +250,15 @@ fn nothing_is_lost_or_leaked() {
             sizes.push(soak.agents_size());
             println!("round {round}: the agent has {:?} KiB of heap and descriptors", sizes[round as usize]);
         }
+        // A flush ends this for a connection that is open, so it takes a new one.
+        retry("the fast path is still in use", || {
+            let listener = server.enter(|| TcpListener::bind((address, 81))).unwrap();
+            let mut ends = [client.enter(|| TcpStream::connect((address, 81))).unwrap(), listener.accept().unwrap().0];
+            let served = || rig.status()["fastPath"]["packets"].as_u64().unwrap_or_default();
+            let before = served();
+            (0..2000).try_for_each(|_| pass_a_byte(&mut ends)).unwrap();
+            if served() > before + 1000 { Ok(()) } else { Err(rig.status()["fastPath"].to_string()) }
+        });
         drop(over);
         conversation.join().unwrap()
     });

@@ -52,6 +52,18 @@ pub fn check_everything_flows(site: &Site) {
     }
 }
 
+/// The agent has loaded its programs with no more rights than the manifest gives it.
+pub fn check_the_fast_path_is_in_use(site: &Site) {
+    let (near, far) = (site.pod("near"), site.pod("far"));
+    let served = |node| site.status(node).map(|status| status["fastPath"]["packets"].as_u64().unwrap_or_default());
+    for node in ["node1", "node2"] {
+        retry("packets take the fast path", || {
+            near.netns.upload(&far.netns, far.addresses[0], 8 << 20);
+            if served(node)? > 0 { Ok(()) } else { Err(site.status(node)?["fastPath"].to_string()) }
+        });
+    }
+}
+
 fn listen(netns: &Netns, address: IpAddr) -> UdpSocket {
     let socket = netns.enter(|| UdpSocket::bind((address, DATAGRAM_PORT))).expect("a free port");
     socket.set_read_timeout(Some(Duration::from_secs(10))).expect("a socket");

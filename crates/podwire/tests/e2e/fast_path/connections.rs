@@ -6,6 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::set_socket_linger;
+use rustix::process::Signal;
 use testkit::Scenarios;
 use testkit::cluster::retry;
 use testkit::harness::Test;
@@ -104,4 +105,12 @@ fn check_reload(world: &World) {
     transfer(ends, 20);
     assert!(world.seconds_left(flow.client()).unwrap() > 3600);
     Flow::tcp(&world.client, world.service(1, 0), &world.servers[1]).await_fast(&world.nodes);
+    if crate::agent::simulation::steps::can_protect_tables() {
+        // The agent is paused, so that a quick repair cannot hide that translation had stopped.
+        world.pair.signal(0, Signal::STOP);
+        world.pair.host(0).run("nft flush ruleset");
+        let outcome = std::panic::catch_unwind(|| flow.exchange(20));
+        world.pair.signal(0, Signal::CONT);
+        assert!(outcome.is_ok(), "a flush has ended a connection through a Service");
+    }
 }

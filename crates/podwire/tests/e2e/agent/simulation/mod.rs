@@ -9,7 +9,7 @@ mod node;
 mod objects;
 mod oracle;
 mod service;
-mod steps;
+pub mod steps;
 mod traffic;
 mod witness;
 mod world;
@@ -28,6 +28,7 @@ use world::{Shared, World};
 
 /// Restricts the steps to those that it lists, with commas between them.
 const STEPS_VARIABLE: &str = "PODWIRE_TEST_STEPS";
+const FAST_PATH: &str = "use of the fast path";
 const PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_millis(25);
 
 pub fn tests() -> Vec<Test> {
@@ -40,6 +41,7 @@ fn policy_holds_under_a_fixed_seed() {
         return;
     }
     let mut wanted = Vec::from_iter(STEPS.iter().map(|step| format!("step {}", step.name)));
+    wanted.push(FAST_PATH.into());
     for outcome in ["passed", "dropped"] {
         for protocol in ["Tcp", "Udp"] {
             wanted.push(format!("{outcome} new {protocol} from the client through a Service"));
@@ -77,6 +79,9 @@ pub fn run(seed: u64, passes: u32) -> BTreeMap<String, u32> {
                 world.catch_up();
                 world.dwell(6);
                 *tally.entry(format!("step {}", step.name)).or_default() += 1;
+                if !tally.contains_key(FAST_PATH) && world.nodes.iter().any(|node| node.fast_packets() > 0) {
+                    tally.insert(FAST_PATH.into(), 1);
+                }
             }
         }
         // This leaves time to judge what the last steps have left behind.

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -18,6 +19,8 @@ use crate::agent::rig::{self, CONFIG};
 
 /// The kinds that an agent watches, as they are named in a request.
 pub const WATCHES: [&str; 5] = ["pods", "networkpolicies", "clusternetworkpolicies", "namespaces", "nodes"];
+
+const LIFE_IN_CACHE: Duration = Duration::from_millis(800);
 
 /// A pod as the kubelet knows it.
 #[derive(Clone)]
@@ -48,6 +51,7 @@ pub struct Node<'a> {
     pub range: Ipv4Addr,
     relay: Relay<'a>,
     agent: Option<Child>,
+    started: Instant,
     log: NamedTempFile,
 }
 
@@ -55,7 +59,7 @@ impl<'a> Node<'a> {
     /// `name` is one of the cluster's hosts.
     pub fn new(cluster: &'a Cluster, name: &'static str, range: Ipv4Addr) -> Self {
         let (relay, log) = (Relay::start_on(cluster, name), NamedTempFile::new().unwrap());
-        Self { name, host: cluster.host(name), range, relay, agent: None, log }
+        Self { name, host: cluster.host(name), range, relay, agent: None, started: Instant::now(), log }
     }
 
     pub fn register(&self, api: &Api) {
@@ -64,6 +68,7 @@ impl<'a> Node<'a> {
     }
 
     pub fn start_agent(&mut self) {
+        self.started = Instant::now();
         let log = || fs::File::options().append(true).open(self.log.path()).unwrap();
         self.agent = Some(self.host.spawn_directly(binary!("podwire").to_str().unwrap(), |command| {
             command
@@ -71,6 +76,19 @@ impl<'a> Node<'a> {
                 .arg(self.relay.kubeconfig());
             command.env_clear().env("PATH", env::var("PATH").unwrap()).stdin(Stdio::null()).stdout(log()).stderr(log())
         }));
+    }
+
+    /// Waits for what an earlier agent's fast path has cached to lapse, if this agent started after `since`.
+    pub fn outlast_old_cache(&self, since: Instant) {
+        if self.started > since {
+            thread::sleep(LIFE_IN_CACHE);
+        }
+    }
+
+    /// How many packets the present agent's fast path has served.
+    pub fn fast_packets(&self) -> u64 {
+        let output = self.host.command(binary!("podwire")).args(["status", "--output=json"]).output().unwrap();
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()["fastPath"]["packets"].as_u64().unwrap_or_default()
     }
 
     pub fn signal_agent(&mut self, signal: Signal) {

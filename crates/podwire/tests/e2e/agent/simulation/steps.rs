@@ -178,7 +178,7 @@ fn outage(world: &mut World<'_>) {
 }
 
 /// Linux 6.9 brought tables that a flush leaves alone and that outlast their owner.
-fn can_protect_tables() -> bool {
+pub fn can_protect_tables() -> bool {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().unwrap());
     (numbers.next(), numbers.next()) >= (Some(6), Some(9))

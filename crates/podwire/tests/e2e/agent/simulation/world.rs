@@ -57,6 +57,7 @@ pub struct World<'a> {
     with_service: HashSet<Ipv4Addr>,
     names: usize,
     marks: u16,
+    caught_up: [Instant; 2],
 }
 
 impl<'a> World<'a> {
@@ -65,7 +66,18 @@ impl<'a> World<'a> {
         let nodes = [Node::new(cluster, "control", RANGES[0]), Node::new(cluster, "outside", RANGES[1])];
         let api = Api::start(cluster);
         let (pods, witnesses, with_service) = Default::default();
-        let mut world = Self { rng, api, nodes, pods, shared, witnesses, with_service, names: 0, marks: 0 };
+        let mut world = Self {
+            rng,
+            api,
+            nodes,
+            pods,
+            shared,
+            witnesses,
+            with_service,
+            names: 0,
+            marks: 0,
+            caught_up: [Instant::now(); 2],
+        };
         cluster.define_cluster_policies();
         witness::prepare(&world.api);
         for (number, name) in NAMESPACES.into_iter().enumerate() {
@@ -153,7 +165,11 @@ impl<'a> World<'a> {
 
     pub fn catch_up_on(&mut self, nodes: &[usize]) {
         self.await_mark(nodes);
-        nodes.iter().for_each(|node| self.oracle().has_caught_up(*node));
+        for &node in nodes {
+            self.nodes[node].outlast_old_cache(self.caught_up[node]);
+            self.caught_up[node] = Instant::now();
+            self.oracle().has_caught_up(node);
+        }
         self.note_deleted_flows();
     }
 
