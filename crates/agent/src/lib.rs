@@ -28,10 +28,11 @@ pub use nodes::annotation::NodeAnnotation;
 pub use nodes::encryption::{Phase, PublicKey, Wireguard};
 pub use nodes::flannel;
 pub use nodes::lease::problem_of;
-pub use nodes::node::{ApiNode, Node};
+pub use nodes::node::{ApiNode, NODES, Node};
 pub use nodes::path::Path;
 pub use nodes::peers::Peers;
 pub use nodes::publish::unpublish;
+pub use policies::list::{cluster_of, services_of};
 pub use settings::{Backend, Encryption, Folders, Settings};
 pub use uninstalled::Uninstalled;
 #[cfg(windows)]

@@ -62,6 +62,11 @@ impl Error {
         self.is(StatusCode::CONFLICT)
     }
 
+    /// Whether the caller lacks a right.
+    pub fn is_forbidden(&self) -> bool {
+        self.is(StatusCode::FORBIDDEN)
+    }
+
     /// Whether the server only asks for patience.
     pub fn is_throttling(&self) -> bool {
         self.is(StatusCode::TOO_MANY_REQUESTS)
@@ -174,6 +179,13 @@ impl Api {
         let request = request(Method::PATCH, path, JSON).header(CONTENT_TYPE, "application/merge-patch+json");
         Ok(serde_json::from_slice(&self.exchange(request, document.to_string().into_bytes()).await?)
             .unwrap_or_default())
+    }
+
+    /// Posts `document` to `path`, and returns the answer.
+    pub(crate) async fn create_and_read(&self, path: &str, document: &Value) -> Result<Value> {
+        let request = request(Method::POST, path, JSON).header(CONTENT_TYPE, JSON);
+        let answer = self.exchange(request, document.to_string().into_bytes()).await?;
+        Ok(serde_json::from_slice(&answer).unwrap_or_default())
     }
 
     /// Deletes the object at `path`.

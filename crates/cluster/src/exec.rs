@@ -1,45 +1,77 @@
 //! Running a command in a pod.
 
-use std::time::Duration;
+use std::pin::Pin;
 
-use futures_util::StreamExt;
-use tokio::time::timeout;
+use futures_util::{Stream, StreamExt};
+use hyper::body::Bytes;
+use serde_json::Value;
 
 use crate::api::causes;
 use crate::{Api, Error, Result};
 
-const LONGEST_COMMAND: Duration = Duration::from_secs(60);
 /// Each message starts with the number of its stream.
 const STDOUT: u8 = 1;
 const STDERR: u8 = 2;
+const STATUS: u8 = 3;
+/// Enough for any error, and a bound on what a broken node can cost.
+const KEPT_ERROR_BYTES: usize = 4096;
+
+/// A command that runs. Dropping this ends its standard input.
+pub struct Execution {
+    messages: Pin<Box<dyn Stream<Item = Result<Bytes>> + Send>>,
+    errors: Vec<u8>,
+}
+
+/// What comes next from a command.
+#[derive(Debug)]
+pub enum Output {
+    /// A piece of its standard output.
+    Data(Bytes),
+    /// It has ended, with this status.
+    Exit(u8),
+}
 
 impl Api {
-    /// Returns the command's standard output and standard error, whatever its exit status.
-    pub async fn exec(&self, namespace: &str, pod: &str, container: &str, command: &[&str]) -> Result<[String; 2]> {
-        let pairs = [("container", container), ("stdout", "true"), ("stderr", "true")];
+    /// Starts a command.
+    pub async fn exec(&self, namespace: &str, pod: &str, container: &str, command: &[&str]) -> Result<Execution> {
+        let pairs = [("container", container), ("stdin", "true"), ("stdout", "true"), ("stderr", "true")];
         let pairs = pairs.into_iter().chain(command.iter().map(|word| ("command", *word)));
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-        let mut stream =
-            self.upgrade(&format!("/api/v1/namespaces/{namespace}/pods/{pod}/exec?{query}")).await?.into_stream();
-        let read = async {
-            let mut outputs = [Vec::new(), Vec::new()];
-            while let Some(message) = stream.next().await {
-                let message = message.map_err(|cause| Error::Unknown(causes(&cause)))?;
-                if message.is_close() {
-                    break;
-                }
-                match message.into_data().split_first() {
-                    Some((&STDOUT, bytes)) => outputs[0].extend(bytes),
-                    Some((&STDERR, bytes)) => outputs[1].extend(bytes),
-                    // The last stream has the exit status.
-                    Some((_, [_, ..])) => break,
-                    _ => {}
-                }
-            }
-            Ok(outputs.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
-        };
-        timeout(LONGEST_COMMAND, read)
-            .await
-            .map_err(|_| Error::Unknown(format!("the command in pod {pod} does not end")))?
+        let socket = self.upgrade(&format!("/api/v1/namespaces/{namespace}/pods/{pod}/exec?{query}")).await?;
+        let messages = socket.into_stream().map(|message| match message {
+            Ok(message) if message.is_binary() => Ok(message.into_data()),
+            Ok(_) => Ok(Bytes::new()),
+            Err(cause) => Err(Error::Unknown(causes(&cause))),
+        });
+        Ok(Execution { messages: Box::pin(messages), errors: Vec::new() })
     }
+}
+
+impl Execution {
+    /// Waits for more. It may be cancelled at any time.
+    pub async fn next(&mut self) -> Result<Output> {
+        while let Some(message) = self.messages.next().await.transpose()? {
+            match message.split_first() {
+                Some((&STDOUT, [_, ..])) => return Ok(Output::Data(message.slice(1..))),
+                Some((&STDERR, bytes)) if self.errors.len() < KEPT_ERROR_BYTES => self.errors.extend(bytes),
+                Some((&STATUS, status @ [_, ..])) => return exit_status(status).map(Output::Exit),
+                _ => {}
+            }
+        }
+        Err(Error::Unknown("the connection to the pod was closed".into()))
+    }
+
+    /// Takes what it has written to standard error so far.
+    pub fn take_errors(&mut self) -> String {
+        String::from_utf8_lossy(&std::mem::take(&mut self.errors)).trim().into()
+    }
+}
+
+fn exit_status(document: &[u8]) -> Result<u8> {
+    let status: Value = serde_json::from_slice(document).unwrap_or_default();
+    if status["status"] == "Success" {
+        return Ok(0);
+    }
+    let code = status["details"]["causes"][0]["message"].as_str().and_then(|text| text.parse().ok());
+    code.ok_or_else(|| Error::Unknown(status["message"].as_str().unwrap_or("the command has no status").into()))
 }

@@ -11,10 +11,8 @@ pub fn check(snapshot: &Snapshot, report: &mut Report) -> Outcome {
     let found = snapshot.agent.as_ref().and_then(|it| Some((it, it.node.as_ref()?, it.node.as_ref()?.wireguard?)));
     let (status, node, wireguard) = found.ok_or_else(|| not_applicable("it is off"))?;
     if !snapshot.links.iter().any(|link| link.id.name == WIREGUARD && link.is_up()) {
-        report.fault(
-            format!("link {WIREGUARD} is gone or down, so no other node's pods are reached"),
-            on_node("podwire repair"),
-        );
+        let message = format!("link {WIREGUARD} is gone or down, so no other node's pods are reached");
+        report.breaking_paths(|report| report.fault(message, on_node("podwire repair")));
     }
     let progress = "`podwire status --cluster` shows which nodes are still to be updated, or deleted if they are gone";
     match wireguard.phase {
@@ -30,7 +28,8 @@ pub fn check(snapshot: &Snapshot, report: &mut Report) -> Outcome {
     for (peer, state) in status.peers.iter().filter_map(|peer| Some((peer, peer.wireguard?.state))) {
         states.entry(state).or_default().push(&peer.name);
         if let Some(problem) = peer.problem.as_ref().filter(|_| state == PeerState::Silent) {
-            report.relay(if peer.is_ready { Severity::Fault } else { Severity::Warning }, problem);
+            let severity = if peer.is_ready { Severity::Fault } else { Severity::Warning };
+            report.about_peer(&peer.name, |report| report.relay(severity, problem));
         }
     }
     let counts = states.into_iter().map(|(state, mut names)| {

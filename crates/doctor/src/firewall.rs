@@ -26,7 +26,9 @@ pub fn check(snapshot: &Snapshot, report: &mut Report) -> Outcome {
     for traffic in &mut all {
         traffic.packets.iter_mut().for_each(|packet| packet.bridge = snapshot.bridge().map(|link| link.id.index));
         for Blockage { obstacle, message, cure } in traffic.blockages(&netfilter)? {
-            report.add(if obstacle.is_certain { Severity::Fault } else { Severity::Unknown }, message, Some(cure));
+            let severity = if obstacle.is_certain { Severity::Fault } else { Severity::Unknown };
+            let add = |report: &mut Report| report.add(severity, message, Some(cure));
+            if matches!(traffic.opening, Opening::Tunnel(_)) { report.breaking_paths(add) } else { add(report) }
         }
     }
     report.conclude(format!("no foreign rule stops any of {} kinds of traffic", all.len()))
@@ -90,7 +92,7 @@ fn neighbour_discovery(pod: End<'_>, gateway: End<'_>) -> Vec<Packet> {
     packets.map(|packet| Packet { state: FlowState::Untracked, ..packet }).collect()
 }
 
-fn tunnel_traffic(snapshot: &Snapshot) -> Vec<Traffic> {
+pub fn tunnel_traffic(snapshot: &Snapshot) -> Vec<Traffic> {
     let mut all = Vec::new();
     for (link, tunnel) in snapshot.links.iter().filter_map(|link| Some((link, link.vxlan?))) {
         let is_behind = |range: IpNet| {
@@ -111,7 +113,7 @@ fn tunnel_traffic(snapshot: &Snapshot) -> Vec<Traffic> {
     all
 }
 
-fn wireguard_traffic(snapshot: &Snapshot) -> Option<[Traffic; 2]> {
+pub fn wireguard_traffic(snapshot: &Snapshot) -> Option<[Traffic; 2]> {
     let node = snapshot.agent.as_ref()?.node.as_ref()?;
     let (near, port) = (*node.addresses.first()?, node.wireguard?.port.get());
     let far = snapshot.peers.iter().filter_map(|peer| peer.address).find(|far| far.is_ipv4() == near.is_ipv4())?;

@@ -1,6 +1,7 @@
 //! Finding what is wrong with a node's pod network, whoever's it is. Nothing is changed.
 //!
-//! A `Snapshot` is read once, and each check is a function of it in a file of its own.
+//! A `Snapshot` is read once, and each check is a function of it in a file of its own. [`trace`] and [`flows`]
+//! are the node's part in the commands of those names.
 //!
 //! This crate is internal to podwire, and any release may change its interface.
 
@@ -10,19 +11,23 @@ mod agent_health;
 mod config;
 mod encryption;
 mod firewall;
+pub mod flows;
 mod leases;
 mod machine;
 mod peers;
 mod pings;
 mod routing;
+mod service_calls;
 mod snapshot;
+mod trace;
 
 use std::path::PathBuf;
 use std::thread;
 
+use inspect::{Finding, Severity};
 use ipnet::IpNet;
-use serde::Serialize;
 use snapshot::Snapshot;
+pub use trace::trace;
 
 /// Where to look.
 #[derive(Clone, Debug)]
@@ -35,35 +40,8 @@ pub struct Options {
     pub cluster_cidr: Vec<IpNet>,
     /// The most peers to probe.
     pub sample: usize,
-}
-
-/// How much a finding matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    /// Pods fail, or are about to.
-    Fault,
-    /// It matters, and could not be seen.
-    Unknown,
-    /// It may be meant, or may be harmless.
-    Warning,
-    /// It does not apply here, or is only for a run on the host.
-    Skipped,
-    /// It was looked at, and is sound.
-    Ok,
-}
-
-/// One thing that a check has found.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Finding {
-    /// The check.
-    pub check: &'static str,
-    /// How much it matters.
-    pub severity: Severity,
-    /// What it is.
-    pub message: String,
-    /// The least that would put it right.
-    pub cure: Option<String>,
+    /// The nodes to probe in place of a sample.
+    pub peers: Option<Vec<String>>,
 }
 
 /// What one check has found so far.
@@ -109,17 +87,27 @@ pub fn examine(options: &Options) -> Vec<Finding> {
     let snapshot = match Snapshot::read(options) {
         Ok(snapshot) => snapshot,
         Err(halt) => {
-            let mut report = Report { check: "access", findings: Vec::new() };
+            let mut report = Report::new("access");
             report.halt(halt);
             return report.findings;
         }
     };
     let run = |(check, body): (&'static str, Check)| {
-        let mut report = Report { check, findings: Vec::new() };
+        let mut report = Report::new(check);
         body(&snapshot, &mut report).unwrap_or_else(|halt| report.halt(halt));
         report.findings
     };
     in_parallel(CHECKS, run).concat()
+}
+
+/// The same as [`examine`], with the peers and the Services that `podwire check` has chosen.
+pub fn check(options: &Options, question: &inspect::protocol::Check) -> Vec<Finding> {
+    let options = Options { peers: Some(question.peers.clone()), ..options.clone() };
+    let parts: [&(dyn Fn() -> Vec<Finding> + Sync); 3] =
+        [&|| examine(&options), &|| service_calls::call_services(&question.services), &|| {
+            service_calls::query_resolvers(&question.resolvers)
+        }];
+    in_parallel(parts, |part| part()).concat()
 }
 
 fn in_parallel<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
@@ -133,13 +121,37 @@ fn in_parallel<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl 
 }
 
 impl Report {
+    fn new(check: &'static str) -> Self {
+        Self { check, findings: Vec::new() }
+    }
+
     fn add(&mut self, severity: Severity, message: String, cure: Option<String>) {
-        // Names and messages come from files and from other nodes, and a terminal would obey them.
-        let tame = |text: String| text.replace(char::is_control, "\u{fffd}");
-        let finding = Finding { check: self.check, severity, message: tame(message), cure: cure.map(tame) };
+        let finding = Finding::new(self.check, severity, &message, cure.as_deref());
         if !self.findings.contains(&finding) {
             self.findings.push(finding);
         }
+    }
+
+    /// Marks what `work` finds as being about the path to this node.
+    fn about_peer<T>(&mut self, peer: &str, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.marking(|finding| finding.peer = Some(peer.into()), work)
+    }
+
+    /// Marks the faults that `work` finds as ones that other nodes will notice too.
+    fn breaking_paths<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.marking(|finding| finding.breaks_paths = finding.severity == Severity::Fault, work)
+    }
+
+    fn marking<T>(&mut self, mark: impl Fn(&mut Finding), work: impl FnOnce(&mut Self) -> T) -> T {
+        let mut own = Self::new(self.check);
+        let outcome = work(&mut own);
+        for mut finding in own.findings {
+            mark(&mut finding);
+            if !self.findings.contains(&finding) {
+                self.findings.push(finding);
+            }
+        }
+        outcome
     }
 
     fn fault(&mut self, message: String, cure: impl Into<String>) {

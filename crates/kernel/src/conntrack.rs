@@ -123,6 +123,11 @@ impl Flow {
         self.status & IPS_SEEN_REPLY != 0
     }
 
+    /// Whether it is of TCP and has been set up and not closed, or is of another protocol.
+    pub fn is_open(&self) -> bool {
+        self.tcp_state.is_none_or(|state| state == TCP_ESTABLISHED)
+    }
+
     /// Whether the kernel reads or changes more of its packets than their addresses and ports, as for FTP.
     pub fn is_inspected(&self) -> bool {
         self.has_helper || self.status & IPS_SEQ_ADJUST != 0

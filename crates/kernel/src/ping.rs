@@ -19,7 +19,7 @@ use crate::{IpFamily, LinkId, Mac, Protocol};
 
 const MARKER: [u8; 4] = *b"pw?2";
 const ICMP_HEADER_BYTES: usize = 8;
-const DISCARD_PORT: u16 = 9;
+const SYN: u8 = 0x02;
 const HOP_LIMIT: u8 = 64;
 const DONT_FRAGMENT: u8 = 0x40;
 
@@ -55,6 +55,15 @@ impl Ping {
 
     /// Sends it by the host's routes, and through its output chain.
     pub fn send(&self) -> Result<()> {
+        self.send_packet(&self.encode())
+    }
+
+    /// The same as the first packet of TCP, or else of UDP. Only a program replies to that, and with a ping.
+    pub fn send_to_port(&self, protocol: Protocol, port: u16) -> Result<()> {
+        self.send_packet(&self.encode_for_port(protocol, port))
+    }
+
+    fn send_packet(&self, packet: &[u8]) -> Result<()> {
         let domain = IpFamily::of(self.destination).pick(AddressFamily::INET, AddressFamily::INET6);
         let send = || {
             let socket = net::socket_with(domain, SocketType::RAW, SocketFlags::CLOEXEC, Some(ipproto::RAW))?;
@@ -65,15 +74,14 @@ impl Ping {
             }
             // Routing rules go by the socket's address. A host that lacks this one has no rule about it.
             let _ = net::bind(&socket, &SocketAddr::new(self.source, 0));
-            net::sendto(socket, &self.encode(), SendFlags::DONTWAIT, &SocketAddr::new(self.destination, 0))
+            net::sendto(socket, packet, SendFlags::DONTWAIT, &SocketAddr::new(self.destination, 0))
         };
         send().map(drop).doing(|| format!("ping {}", self.destination))
     }
 
     /// Sends it as a datagram, whose checksum is left to the network card as a pod's is. No kernel replies to that.
-    pub fn send_as_udp(&self) -> Result<()> {
-        let sent =
-            UdpSocket::bind((self.source, 0)).and_then(|it| it.send_to(&self.body(), (self.destination, DISCARD_PORT)));
+    pub fn send_as_udp(&self, port: u16) -> Result<()> {
+        let sent = UdpSocket::bind((self.source, 0)).and_then(|it| it.send_to(&self.body(), (self.destination, port)));
         sent.map(drop).map_err(|cause| crate::Error::new(format!("send to {}", self.destination), cause))
     }
 
@@ -82,25 +90,42 @@ impl Ping {
     }
 
     fn encode(&self) -> Vec<u8> {
-        let (family, addresses) = (IpFamily::of(self.source), [octets(self.source), octets(self.destination)].concat());
+        let family = IpFamily::of(self.source);
         let kind = if self.is_reply { family.pick(0, 129) } else { family.pick(8, 128) };
         // Address translation tells pings apart by their identifier.
         let mut icmp = [&[kind, 0, 0, 0], &self.token.to_be_bytes()[..4], &self.body()].concat();
-        let length = usize::from(self.size).saturating_sub(header_bytes(family)).max(icmp.len());
-        let [high, low] = (length as u16).to_be_bytes();
-        // The zeros that follow add nothing to the sum.
-        let pseudo_header = family.pick(Vec::new(), [&addresses[..], &[high, low, 0, 58]].concat());
-        let sum = checksum(&[pseudo_header, icmp.clone()].concat());
-        icmp[2..4].copy_from_slice(&sum.to_be_bytes());
-        icmp.resize(length, 0);
-        if family == IpFamily::V6 {
-            return [&[0x60, 0, 0, 0, high, low, 58, HOP_LIMIT][..], &addresses, &icmp].concat();
+        icmp.resize(usize::from(self.size).saturating_sub(header_bytes(family)).max(icmp.len()), 0);
+        self.wrap(family.pick(1, 58), icmp, 2)
+    }
+
+    fn encode_for_port(&self, protocol: Protocol, port: u16) -> Vec<u8> {
+        let (token, port) = (self.token.to_be_bytes(), port.to_be_bytes());
+        if protocol == Protocol::Tcp {
+            // Some firewalls drop a SYN with data, so the token is the source port, sequence number and window.
+            let tcp = [&token[6..], &port, &token[2..6], &MARKER, &[0x50, SYN], &token[..2], &[0; 4]].concat();
+            return self.wrap(Protocol::Tcp as u8, tcp, 16);
         }
-        let [high, low] = ((length + header_bytes(family)) as u16).to_be_bytes();
-        let mut header = [&[0x45, 0, high, low, 0, 0, DONT_FRAGMENT, 0, HOP_LIMIT, 1, 0, 0][..], &addresses].concat();
+        let body = self.body();
+        self.wrap(Protocol::Udp as u8, [&token[6..], &port, &[0, 8 + body.len() as u8, 0, 0], &body].concat(), 6)
+    }
+
+    /// Fills in the checksum at `sum_at`, and adds the IP header.
+    fn wrap(&self, protocol: u8, mut payload: Vec<u8>, sum_at: usize) -> Vec<u8> {
+        let (family, addresses) = (IpFamily::of(self.source), [octets(self.source), octets(self.destination)].concat());
+        let [high, low] = (payload.len() as u16).to_be_bytes();
+        let pseudo_header =
+            if protocol == 1 { Vec::new() } else { [&addresses[..], &[high, low, 0, protocol]].concat() };
+        let sum = checksum(&[&pseudo_header[..], &payload].concat());
+        payload[sum_at..sum_at + 2].copy_from_slice(&sum.to_be_bytes());
+        if family == IpFamily::V6 {
+            return [&[0x60, 0, 0, 0, high, low, protocol, HOP_LIMIT][..], &addresses, &payload].concat();
+        }
+        let [high, low] = ((payload.len() + header_bytes(family)) as u16).to_be_bytes();
+        let start = [0x45, 0, high, low, 0, 0, DONT_FRAGMENT, 0, HOP_LIMIT, protocol, 0, 0];
+        let mut header = [&start[..], &addresses].concat();
         let sum = checksum(&header);
         header[10..12].copy_from_slice(&sum.to_be_bytes());
-        [header, icmp].concat()
+        [header, payload].concat()
     }
 
     pub(crate) fn decode(packet: &[u8]) -> Option<Self> {
@@ -112,14 +137,19 @@ impl Ping {
         };
         let (source, destination) = addresses.split_at(addresses.len() / 2);
         let (header, body) = packet.get(header_bytes(family)..)?.split_first_chunk::<ICMP_HEADER_BYTES>()?;
-        let (token, rest) = body.strip_prefix(&MARKER)?.split_first_chunk()?;
+        let rest = body.strip_prefix(&MARKER)?;
+        let (token, note) = if protocol == Protocol::Tcp as u8 {
+            ([rest.get(2..4)?, &header[4..], &header[..2]].concat().try_into().ok()?, 0)
+        } else {
+            (*rest.first_chunk()?, *rest.get(8)?)
+        };
         Some(Self {
             source: address_from(source)?,
             destination: address_from(destination)?,
-            is_reply: protocol != Protocol::Udp as u8 && header[0] == family.pick(0, 129),
+            is_reply: (protocol, header[0]) == family.pick((1, 0), (58, 129)),
             size,
-            token: u64::from_be_bytes(*token),
-            note: *rest.first()?,
+            token: u64::from_be_bytes(token),
+            note,
         })
     }
 }
@@ -184,6 +214,11 @@ mod tests {
             for ping in [request, request.reply(1)] {
                 assert_eq!((ping.encode().len(), Ping::decode(&ping.encode())), (1401, Some(ping)));
                 assert!((0..40).all(|length| Ping::decode(&ping.encode()[..length]).is_none()));
+            }
+            let request = Ping { token: 0x0102_0304_0506_0708, ..request };
+            for protocol in [Protocol::Tcp, Protocol::Udp] {
+                let decoded = Ping::decode(&request.encode_for_port(protocol, 80)).unwrap();
+                assert_eq!(Ping { size: request.size, ..decoded }, request);
             }
         }
     }

@@ -1,29 +1,26 @@
 //! podwire's DaemonSet: installing it, giving it flags, and asking its pods.
 
+use std::time::Duration;
+
 use cluster::{Api, Patch};
+use inspect::{Agents, Finding, namespace_of_agents};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::pod::Pod;
 use crate::{Error, Result, items, text};
 
-const NAMESPACE: &str = "kube-system";
-const DAEMON_SETS: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets";
+const DOCTOR_PATIENCE: Duration = Duration::from_secs(60);
 const SELECTOR: &str = "app.kubernetes.io/name=podwire,app.kubernetes.io/component=agent";
 const CONTAINER: &str = "agent";
 
-/// One line of `podwire doctor`.
-#[derive(Deserialize)]
-pub struct Finding {
-    pub check: String,
-    pub severity: String,
-    pub message: String,
-    pub cure: Option<String>,
+async fn daemon_set(api: &Api, name: &str) -> Result<String> {
+    Ok(format!("/apis/apps/v1/namespaces/{}/daemonsets/{name}", namespace_of_agents(api).await?))
 }
 
 /// The arguments of the agents of a DaemonSet, if it exists.
 pub async fn arguments(api: &Api, name: &str) -> Result<Option<Vec<String>>> {
-    match api.get::<Value>(&format!("{DAEMON_SETS}/{name}")).await {
+    match api.get::<Value>(&daemon_set(api, name).await?).await {
         Err(error) if error.is_not_found() => Ok(None),
         found => Ok(Some(arguments_in(&found?["spec"]["template"]["spec"]))),
     }
@@ -36,7 +33,7 @@ fn arguments_in(pod_spec: &Value) -> Vec<String> {
 
 pub async fn set_arguments(api: &Api, arguments: &[String]) -> Result<()> {
     let patch = json!({"spec": {"template": {"spec": {"containers": [{"name": CONTAINER, "args": arguments}]}}}});
-    Ok(api.patch(&format!("{DAEMON_SETS}/podwire"), &Patch::Strategic(patch)).await?)
+    Ok(api.patch(&daemon_set(api, "podwire").await?, &Patch::Strategic(patch)).await?)
 }
 
 /// Applies the output of `podwire manifest`.
@@ -56,8 +53,9 @@ pub async fn install(api: &Api, manifest: &str) -> Result<()> {
 
 /// The agent's pod on a node, once it runs with the DaemonSet's arguments. Otherwise says why not.
 pub async fn running_on(api: &Api, node: &str) -> Result<Pod> {
-    let Some(pod) = Pod::on_node(api, node, NAMESPACE, SELECTOR).await?.pop() else {
-        return Err(Error::Fault("it has no pod of the DaemonSet kube-system/podwire".into()));
+    let namespace = namespace_of_agents(api).await?;
+    let Some(pod) = Pod::on_node(api, node, &namespace, SELECTOR).await?.pop() else {
+        return Err(Error::Fault(format!("it has no pod of the DaemonSet {namespace}/podwire")));
     };
     if !pod.is_running() {
         let cure = "see `kubectl describe`, and whether the node has podwire's image";
@@ -76,8 +74,9 @@ pub async fn examine(api: &Api, node: &str, cluster_ranges: &[&str]) -> Result<V
         findings: Vec<Finding>,
     }
     let (pod, ranges) = (running_on(api, node).await?, format!("--cluster-cidr={}", cluster_ranges.join(",")));
-    let command = ["podwire", "doctor", "--output=json", "--peers=16", &ranges];
-    let [output, errors] = api.exec(NAMESPACE, pod.name(), CONTAINER, &command).await?;
-    let failure = |_| Error::Fault(format!("`podwire doctor` fails in pod {}: {}", pod.full_name(), errors.trim()));
-    Ok(serde_json::from_str::<Report>(&output).map_err(failure)?.findings)
+    let failure = |cause: &str| Error::Fault(format!("`podwire doctor` fails in pod {}: {cause}", pod.full_name()));
+    let agents = Agents::find(api, Some(node), Vec::new()).await.map_err(|error| failure(&error.to_string()))?;
+    let finished = agents.run(node, &["doctor", "--output=json", "--peers=16", &ranges], DOCTOR_PATIENCE).await;
+    let finished = finished.map_err(|silence| failure(&silence.to_string()))?;
+    Ok(serde_json::from_slice::<Report>(&finished.output).map_err(|_| failure(&finished.errors))?.findings)
 }

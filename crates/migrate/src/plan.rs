@@ -1,7 +1,7 @@
 //! What a migration is going to do, and what stands in its way. It changes nothing.
 
 use agent::flannel::LABEL;
-use agent::{ApiNode, Node};
+use agent::{ApiNode, NODES, Node};
 use cluster::{Api, Collection};
 use serde::Serialize;
 use serde_json::Value;
@@ -9,8 +9,6 @@ use serde_json::Value;
 use crate::flannel::Flannel;
 use crate::pod::Pod;
 use crate::{Error, Result, agents, items, text};
-
-pub(crate) const NODES: &str = "/api/v1/nodes";
 
 /// What the user has asked for.
 #[derive(Debug)]

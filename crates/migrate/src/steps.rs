@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use agent::flannel::{LABEL, Role, TakeOver};
-use agent::{ApiNode, Node};
+use agent::{ApiNode, NODES, Node};
 use cluster::{Api, Patch};
+use inspect::{Finding, Severity};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use crate::agents::{self, Finding};
+use crate::agents;
 use crate::flannel::Flannel;
-use crate::plan::{NODES, Plan, Request, all_nodes};
+use crate::plan::{Plan, Request, all_nodes};
 use crate::pod::Pod;
 use crate::{Error, Result};
 
@@ -166,7 +167,7 @@ impl Migration {
             findings.retain(|it| {
                 checks.contains(&it.check.as_str()) && !down.iter().any(|range| it.message.contains(range))
             });
-            if let Some(Finding { message, cure, .. }) = findings.iter().find(|it| it.severity == "fault") {
+            if let Some(Finding { message, cure, .. }) = findings.iter().find(|it| it.severity == Severity::Fault) {
                 return Err(Error::Fault(cure.as_ref().map_or(message.clone(), |cure| format!("{message}; {cure}"))));
             }
             let about_peers =

@@ -14,6 +14,14 @@ pub enum Format {
     Json,
 }
 
+impl Format {
+    /// The flag that asks another podwire for it.
+    #[cfg(unix)]
+    pub fn flag(self) -> &'static str {
+        if self == Self::Json { "--output=json" } else { "--output=text" }
+    }
+}
+
 /// Prints a line of a report. A reader that has left, as `head` does, is no reason to stop working.
 pub fn line(text: impl Display) -> Result<()> {
     line_for_reader(text).map(drop)

@@ -67,6 +67,16 @@ impl<'a> End<'a> {
 }
 
 impl Party {
+    /// Its addresses.
+    pub fn addresses(&self) -> &[IpAddr] {
+        &self.addresses
+    }
+
+    /// Whether it is a pod with a network of its own.
+    pub fn is_pod(&self) -> bool {
+        self.identity.is_some()
+    }
+
     pub(crate) fn of(identity: Identity) -> Self {
         let (name, pod) = (identity.pod.meta.to_string(), &identity.pod);
         match pod.is_on_host_network {
@@ -150,7 +160,7 @@ impl World {
     }
 
     /// The name of the node that a party is on, or is.
-    pub(crate) fn node_of<'a>(&'a self, party: &'a Party) -> Option<&'a str> {
+    pub fn node_of<'a>(&'a self, party: &'a Party) -> Option<&'a str> {
         match &party.identity {
             Some(identity) => node_name(&identity.pod),
             None => node_name(self.pod_on_node_at(*party.addresses.first()?)?),

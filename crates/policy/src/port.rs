@@ -24,6 +24,22 @@ impl Protocol {
     pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
 }
 
+impl From<address::Protocol> for Protocol {
+    fn from(protocol: address::Protocol) -> Self {
+        match protocol {
+            address::Protocol::Tcp => Self::Tcp,
+            address::Protocol::Udp => Self::Udp,
+            address::Protocol::Sctp => Self::Sctp,
+        }
+    }
+}
+
+impl From<Protocol> for address::Protocol {
+    fn from(protocol: Protocol) -> Self {
+        Self::ALL[protocol as usize]
+    }
+}
+
 impl fmt::Display for Protocol {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(["TCP", "UDP", "SCTP"][*self as usize])

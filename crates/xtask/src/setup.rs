@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -81,6 +81,21 @@ pub fn cluster_tools() -> Result<PathBuf> {
     Ok(shell::read(cluster().arg("tools"))?.into())
 }
 
+/// Puts `promtool` among the cluster tools.
+pub fn promtool() -> Result<()> {
+    unpack("prometheus", &cluster_tools()?.join("prometheus"))
+}
+
+/// For a package that would start a daemon if it were installed.
+fn unpack(package: &str, folder: &Path) -> Result<()> {
+    let script = "rm -rf \"$0.new\"; mkdir -p \"$0.new\"; cd \"$0.new\"
+        apt-get -qq -o APT::Sandbox::User=root download \"$1\"; dpkg-deb -x *.deb .; mv \"$0.new\" \"$0\"";
+    if folder.exists() {
+        return Ok(());
+    }
+    shell::run(Command::new("sh").args(["-ec", script]).arg(folder).arg(package)).with_context(|| format!("cannot unpack {package}"))
+}
+
 /// The folder of the reference plugins: the caller's choice, or else the one among the cluster tools.
 pub fn reference_plugins() -> Result<PathBuf> {
     match env::var_os("PODWIRE_TEST_REFERENCE_DIR") {
@@ -99,14 +114,8 @@ pub fn peers() -> Result<PathBuf> {
         ("python3-firewall", &["/usr/lib/python3/dist-packages/firewall/client.py"]),
         ("python3-nftables", &["/usr/lib/python3/dist-packages/nftables/nftables.py"]),
     ])?;
-    // Installed, it would start and take over this machine's firewall.
     let folder = shell::repository("target/firewalld");
-    let unpack = "rm -rf \"$0.new\"; mkdir -p \"$0.new\"; cd \"$0.new\"
-        apt-get -qq -o APT::Sandbox::User=root download firewalld; dpkg-deb -x *.deb .; mv \"$0.new\" \"$0\"";
-    if !folder.exists() {
-        shell::run(Command::new("sh").args(["-ec", unpack]).arg(&folder)).context("cannot unpack firewalld")?;
-    }
-    Ok(folder)
+    unpack("firewalld", &folder).map(|()| folder)
 }
 
 /// Installs QEMU and Debian's kernel.

@@ -205,6 +205,9 @@ fn prepare(tiers: &[Tier]) -> Result<Vec<OsString>> {
     if tiers.contains(&Tier::E2e) || tiers.contains(&Tier::Windows) {
         setup::cluster_tools()?;
     }
+    if tiers.contains(&Tier::E2e) {
+        setup::promtool()?;
+    }
     if tiers.contains(&Tier::Kernel) {
         variables.push(assignment("PODWIRE_TEST_FIREWALLD_DIR", setup::peers()?));
     }

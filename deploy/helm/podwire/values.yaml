@@ -42,3 +42,15 @@ windows:
   image: ""
   # Their own --cni-bin-dir, --cni-conf-dir, --hns-network and --interface. They share the other flags of `agent`.
   flags: []
+
+monitoring:
+  # A PodMonitor for the Prometheus Operator. It needs metricsBindAddress: ":9620".
+  podMonitor: false
+  # A PrometheusRule with the alerts of monitoring/alerts.yaml.
+  alerts: false
+  # A ConfigMap with monitoring/dashboard.json, labelled for Grafana's sidecar.
+  dashboard: false
+  # More labels for those three, such as the one by which your Prometheus selects them.
+  labels: {}
+  # Where the alerts' links find the directory docs.
+  manualUrl: docs

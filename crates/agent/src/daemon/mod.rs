@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use cluster::{Api, Recorder};
 use host::state::Store;
+use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
@@ -43,6 +44,7 @@ pub struct Agent {
     recorder: Recorder,
     readiness: cluster::Readiness,
     problems: Gauge,
+    reasons: Family<[(&'static str, String); 1], Gauge>,
 }
 
 impl Agent {
@@ -56,7 +58,9 @@ impl Agent {
         let runner = Runner::new(State::new(settings, registry), reconcilers);
         let (recorder, problems) = (Recorder::new(api, "podwire", registry), Gauge::default());
         registry.register("problems", "Things that are wrong on this node at present", problems.clone());
-        Self { runner, recorder, readiness: cluster::Readiness::default(), problems }
+        let reasons = Family::default();
+        registry.register("problem", "1 for the reason of each of those", reasons.clone());
+        Self { runner, recorder, readiness: cluster::Readiness::default(), problems, reasons }
     }
 
     /// It is ready when a pod's ADD would work.
@@ -97,6 +101,10 @@ impl Agent {
             wait_and_run.await?;
             let state = &mut self.runner.state;
             self.problems.set(state.problems.all().count() as i64);
+            self.reasons.clear();
+            for problem in state.problems.all() {
+                self.reasons.get_or_create(&[("reason", problem.reason.clone())]).set(1);
+            }
             state.problems.deliver(&mut self.recorder);
             self.readiness.set(state.readiness.obstacle().map_or(Ok(()), |text| Err(text.into())));
             // The watches and the probes share this thread.

@@ -5,6 +5,7 @@ mod cluster_ranges;
 mod cni_config;
 mod commands;
 pub(crate) mod conntrack;
+mod conntrack_metrics;
 pub mod encryption;
 pub(crate) mod fast_path;
 mod features;
@@ -57,6 +58,7 @@ impl Agent {
     ) -> Result<Self> {
         features::check(&settings)?;
         let registry = registry.sub_registry_with_prefix("podwire_agent");
+        registry.register_collector(Box::new(conntrack_metrics::ConntrackMetrics));
         // What is changed through this socket causes no event.
         let netfilter = Rc::new(Netfilter::open()?);
         // Addresses are checked before policy trusts them, and the config comes after all that a pod needs.

@@ -25,6 +25,8 @@ pub const SETTLING: Duration = Duration::from_millis(250);
 #[derive(Clone, Default)]
 pub struct Pods {
     live: Gauge,
+    leased: Gauge,
+    room: Gauge,
     reclaimed: Counter,
 }
 
@@ -32,6 +34,8 @@ impl Pods {
     pub fn new(registry: &mut Registry) -> Self {
         let pods = Self::default();
         registry.register("pods", "Attachments on this node, as last counted", pods.live.clone());
+        registry.register("range_used_addresses", "Pods that have an address of the node's range", pods.leased.clone());
+        registry.register("range_addresses", "How many pods its smaller range has room for", pods.room.clone());
         registry.register("reclaimed_pods", "Pods that vanished without a DEL", pods.reclaimed.clone());
         pods
     }
@@ -44,6 +48,9 @@ impl Pods {
         outcome.reclaimed.iter().for_each(|record| info!("reclaimed what {record} had left"));
         self.reclaimed.inc_by(outcome.reclaimed.len() as u64);
         self.live.set(outcome.live as i64);
+        self.leased.set(outcome.leased as i64);
+        let room = cx.state.underlay.iter().flat_map(|it| &it.ranges).map(|range| NodeRange(*range).room()).min();
+        self.room.set(room.unwrap_or(0).try_into().unwrap_or(i64::MAX));
         if outcome.busy > 0 {
             cx.schedule(2 * SETTLING);
         }

@@ -12,6 +12,7 @@ use crate::nodes::annotation::is_host_address;
 use crate::nodes::flannel::{self, Lease, TakeOver};
 use crate::{Backend, NodeAnnotation};
 
+/// The collection of Nodes.
 pub const NODES: &str = "/api/v1/nodes";
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
@@ -71,7 +72,8 @@ impl Node {
         policy::Node::new(self.labels.clone(), &addresses, &self.ranges)
     }
 
-    pub(crate) fn published(&self) -> Option<&NodeAnnotation> {
+    /// Its annotation, if it has a sound one.
+    pub fn published(&self) -> Option<&NodeAnnotation> {
         self.annotation.as_ref()?.as_ref().ok()
     }
 

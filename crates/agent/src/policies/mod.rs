@@ -7,6 +7,7 @@ mod confirmation;
 pub mod definition;
 mod feed;
 mod identify;
+pub mod list;
 pub mod socket;
 pub mod watch;
 

@@ -49,8 +49,9 @@ impl BaseChain {
         let ([start, policy], mut doubts) = (self.entries, Doubts::default());
         let outcome = self.chain((start, self.name), transit, &mut doubts, 0)?;
         let policy = self.entry(policy, transit).target()?.u32_at(TARGET_HEADER_BYTES)?.cast_signed();
-        let (chain, is_certain) = doubts.conclude(outcome, policy == VERDICT_DROP)?;
-        Some(Obstacle { family: None, table: self.table_name.into(), base_chain: self.name.into(), chain, is_certain })
+        let (rule, (chain, is_certain)) = (outcome.rule(), doubts.conclude(outcome, policy == VERDICT_DROP)?);
+        let (table, base_chain) = (self.table_name.into(), self.name.into());
+        Some(Obstacle { family: None, table, base_chain, chain, rule, is_certain })
     }
 
     /// `None` if the table cannot be read.
@@ -61,7 +62,9 @@ impl BaseChain {
         doubts: &mut Doubts,
         depth: usize,
     ) -> Option<Outcome> {
+        let mut number = 0;
         while at != self.entries[1] && depth < MOST_JUMPS {
+            number += 1;
             let entry = self.entry(at, transit);
             let (target, matches) = (entry.target()?, entry.matches(transit));
             at += entry.length()?;
@@ -70,7 +73,7 @@ impl BaseChain {
             }
             let (is_sure, data) = (matches.is_some(), target.after(TARGET_HEADER_BYTES));
             let outcome = match (name_of(target).as_str(), data.u32().map(u32::cast_signed)) {
-                ("", Some(VERDICT_DROP)) => Outcome::DroppedIn(name.into()),
+                ("", Some(VERDICT_DROP)) => Outcome::DroppedIn(name.into(), number),
                 ("", Some(VERDICT_RETURN)) => Outcome::Returned,
                 ("", Some(..0)) => Outcome::Accepted,
                 // This is how a rule with no target is stored.
@@ -90,7 +93,7 @@ impl BaseChain {
                 }
                 (extension, _) => match extensions::apply(extension, target.u8_at(31)?, data, transit, is_sure) {
                     Effect::GoesOn => continue,
-                    Effect::Drops => Outcome::DroppedIn(name.into()),
+                    Effect::Drops => Outcome::DroppedIn(name.into(), number),
                     Effect::Unknown => {
                         doubts.note_any(name);
                         continue;

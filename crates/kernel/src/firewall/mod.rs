@@ -26,6 +26,8 @@ pub struct Obstacle {
     pub base_chain: String,
     /// The chain whose rule drops or rejects it; `None` if it is the policy of the base chain.
     pub chain: Option<String>,
+    /// That rule's handle, or in legacy iptables its number in the chain, if it surely matches.
+    pub rule: Option<u64>,
     /// Whether every rule that has a say in that was understood.
     pub is_certain: bool,
 }
@@ -48,8 +50,15 @@ enum Stop {
 /// How a chain, and those that it leads to, end for a packet.
 enum Outcome {
     Accepted,
-    DroppedIn(String),
+    /// With the chain, and the rule in it.
+    DroppedIn(String, u64),
     Returned,
+}
+
+impl Outcome {
+    fn rule(&self) -> Option<u64> {
+        if let Self::DroppedIn(_, rule) = self { Some(*rule) } else { None }
+    }
 }
 
 /// What rules that were not understood might have done in one base chain.
@@ -65,7 +74,7 @@ impl Doubts {
     fn note(&mut self, outcome: Outcome, chain: &str) {
         match outcome {
             Outcome::Accepted => self.might_accept = true,
-            Outcome::DroppedIn(chain) => _ = self.might_drop_in.get_or_insert(chain),
+            Outcome::DroppedIn(chain, _) => _ = self.might_drop_in.get_or_insert(chain),
             // It would have skipped the rest, whether that accepts or drops.
             Outcome::Returned => (self.might_accept, self.might_leave) = (true, Some(chain.into())),
         }
@@ -80,7 +89,7 @@ impl Doubts {
     /// The chain that is at fault, or `None` for the policy, and whether that is certain.
     fn conclude(self, outcome: Outcome, drops_by_default: bool) -> Option<(Option<String>, bool)> {
         match outcome {
-            Outcome::DroppedIn(chain) => Some((Some(chain), !self.might_accept)),
+            Outcome::DroppedIn(chain, _) => Some((Some(chain), !self.might_accept)),
             Outcome::Returned if drops_by_default => Some((None, !self.might_accept)),
             Outcome::Returned => self.might_drop_in.map(|chain| (Some(chain), false)),
             Outcome::Accepted => self.might_drop_in.or(self.might_leave).map(|chain| (Some(chain), false)),

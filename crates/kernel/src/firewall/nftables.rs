@@ -73,9 +73,9 @@ impl BaseChain {
         }
         let outcome = walk.chain(&self.name, 0)?;
         *transit = walk.transit;
-        let fault = walk.doubts.conclude(outcome, self.drops_by_default);
+        let (rule, fault) = (outcome.rule(), walk.doubts.conclude(outcome, self.drops_by_default));
         let (family, table, base_chain) = (Some(self.family.1), self.table, self.name);
-        Ok(fault.map(|(chain, is_certain)| Obstacle { family, table, base_chain, chain, is_certain }))
+        Ok(fault.map(|(chain, is_certain)| Obstacle { family, table, base_chain, chain, rule, is_certain }))
     }
 }
 
@@ -129,15 +129,18 @@ impl Walk<'_, '_> {
     fn chain(&mut self, name: &str, depth: usize) -> Result<Outcome> {
         let mut request = self.request(wire::GET_RULE);
         request.text(wire::RULE_CHAIN, name);
-        let expressions =
-            |rule: Payload<'_>| rule.after(HEADER_BYTES).get(wire::RULE_EXPRESSIONS).map(|it| it.0.to_vec());
+        let expressions = |rule: Payload<'_>| {
+            let rule = rule.after(HEADER_BYTES);
+            let handle = u64::from_be_bytes(rule.get(wire::RULE_HANDLE)?.array_at(0)?);
+            Some((handle, rule.get(wire::RULE_EXPRESSIONS)?.0.to_vec()))
+        };
         let rules =
             self.netfilter.0.dump(request, expressions).or_missing().doing(|| format!("list nftables chain {name}"))?;
-        for rule in rules.iter().flatten().filter(|_| depth < MOST_JUMPS) {
+        for (handle, rule) in rules.iter().flatten().filter(|_| depth < MOST_JUMPS) {
             let Some((verdict, is_sure)) = self.rule(Payload(rule), name) else { continue };
             let outcome = match &verdict {
                 Verdict::Accept => Outcome::Accepted,
-                Verdict::Drop => Outcome::DroppedIn(name.to_owned()),
+                Verdict::Drop => Outcome::DroppedIn(name.to_owned(), *handle),
                 Verdict::Return => Outcome::Returned,
                 Verdict::Goto(next) | Verdict::Jump(next) => {
                     let before = self.transit.clone();

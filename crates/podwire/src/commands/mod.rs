@@ -1,10 +1,12 @@
 //! The command line: one module for each command.
 
 mod agent;
+mod check;
 mod cloud_flags;
 mod cluster_flags;
 mod controller;
 mod daemon_flags;
+mod flows;
 mod install_cni;
 #[cfg(unix)]
 mod linux;
@@ -14,6 +16,7 @@ mod node_flags;
 mod passed_flags;
 mod range_flags;
 mod ranges;
+mod trace;
 mod uninstall;
 mod values;
 #[cfg(windows)]
@@ -31,6 +34,8 @@ use crate::output;
 
 /// The status with which clap, too, answers wrong usage.
 const WRONG_USAGE: u8 = 2;
+/// The status of a command that gives a verdict when it has none, or only part of one.
+const NO_ANSWER: u8 = 2;
 
 /// Flags that clap has accepted one by one, and that make no sense together.
 #[derive(Debug, thiserror::Error)]
@@ -53,6 +58,9 @@ pub struct Podwire {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    Check(check::Check),
+    Trace(trace::Trace),
+    Flows(flows::Flows),
     #[command(flatten)]
     System(SystemCommand),
     InstallCni(install_cni::InstallCni),
@@ -67,6 +75,9 @@ enum Command {
 impl Podwire {
     pub fn execute(self) -> ExitCode {
         conclude(match self.command {
+            Command::Check(command) => return verdict(command.execute()),
+            Command::Trace(command) => return verdict(command.execute()),
+            Command::Flows(command) => return verdict(command.execute()),
             Command::System(command) => return command.execute(),
             Command::InstallCni(command) => command.execute(),
             Command::Manifest(command) => command.execute(),
@@ -82,4 +93,12 @@ fn conclude(outcome: anyhow::Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     output::complain(&error);
     if error.is::<WrongUsage>() { WRONG_USAGE.into() } else { ExitCode::FAILURE }
+}
+
+/// For a command whose status 1 is a verdict.
+fn verdict(outcome: anyhow::Result<ExitCode>) -> ExitCode {
+    outcome.unwrap_or_else(|error| {
+        output::complain(&error);
+        NO_ANSWER.into()
+    })
 }

@@ -23,6 +23,7 @@ pub fn tests() -> Vec<Test> {
         uninstalling_changes_only_what_the_agents_pods_run,
         flags_that_cannot_work_are_wrong_usage,
         the_chart_renders_the_same_objects.needs(Need::ApiServer),
+        the_chart_can_add_monitoring.needs(Need::ApiServer),
         the_chart_refuses_values_that_cannot_work.needs(Need::ApiServer),
     ]
 }
@@ -265,6 +266,21 @@ fn the_chart_renders_the_same_objects() {
         });
         assert_eq!(rendered, printed, "with {flags:?}");
     }
+}
+
+fn the_chart_can_add_monitoring() {
+    let monitoring =
+        json!({"podMonitor": true, "alerts": true, "dashboard": true, "manualUrl": "https://example.com/"});
+    helm(&json!({"monitoring": monitoring})).exits(1, &["set it to :9620"]);
+    let all = objects(&mut helm(&json!({"monitoring": monitoring, "metricsBindAddress": ":7000"})));
+    let endpoints = items(&all["PodMonitor/podwire"]["spec"]["podMetricsEndpoints"]);
+    let addresses = Value::from_iter(endpoints.iter().map(|it| it["relabelings"][1]["replacement"].clone()));
+    assert_eq!(addresses, json!(["$1:7000", "$1:7001"]));
+    let link = &all["PrometheusRule/podwire"]["spec"]["groups"][0]["rules"][0]["annotations"]["runbook_url"];
+    assert_eq!(link, "https://example.com/monitoring.md#podwirepeerunreachable");
+    let dashboard: Value =
+        serde_json::from_str(text(&all["ConfigMap/podwire-dashboard"]["data"]["podwire.json"])).unwrap();
+    assert_eq!(dashboard["uid"], "podwire");
 }
 
 fn the_chart_refuses_values_that_cannot_work() {

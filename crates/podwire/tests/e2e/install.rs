@@ -32,7 +32,7 @@ fn manifest(flags: &str) -> String {
 }
 
 /// Writes a kubeconfig whose only credential is a new token, and returns its path.
-fn sign_in(cluster: &Cluster, name: &str, token_request: &str) -> PathBuf {
+pub fn sign_in(cluster: &Cluster, name: &str, token_request: &str) -> PathBuf {
     let token = cluster.kubectl(&format!("create token --namespace kube-system {token_request}"));
     let mut config: Value = serde_json::from_str(&cluster.kubectl("config view --output json")).expect("JSON");
     config["users"][0]["user"] = json!({"token": token.trim()});

@@ -8,6 +8,7 @@ mod controller;
 mod encryption;
 mod fast_path;
 mod flannel;
+mod inspect;
 mod install;
 mod logins;
 mod meter;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
             encryption::tests(),
             fast_path::tests(),
             flannel::tests(),
+            inspect::tests(),
             install::tests(),
             logins::tests(),
             node::tests(),

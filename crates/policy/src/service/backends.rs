@@ -41,7 +41,7 @@ impl<'a> Frontend<'a> {
             } else {
                 "see that its selector matches a pod, and that the pod has its targetPort"
             };
-            return Err(NoAnswer(format!("{self} has no backend for {port}, so there is nothing to judge; {cure}")));
+            return Err(NoAnswer(format!("{self} has no backend for {port}; {cure}")));
         }
 
         let node = world.node_of(client);

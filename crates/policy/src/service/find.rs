@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use super::{Service, Services};
-use crate::{NoAnswer, Port, World};
+use crate::{NoAnswer, Party, Port, World};
 
 const AS_IT_IS: &str = "give --no-services to judge the address as it is";
 
@@ -19,6 +19,17 @@ pub struct Frontend<'a> {
 }
 
 impl Frontend<'_> {
+    /// The address that a client calls to get a backend with this one. A headless Service has none.
+    pub fn address_for(&self, backend: IpAddr) -> Option<IpAddr> {
+        self.address.or(self.service.cluster_ips().find(|it| it.is_ipv4() == backend.is_ipv4()))
+    }
+
+    /// Why a client's connection surely gets no backend, if that is so.
+    pub fn dead_end(&self, world: &World, client: &Party) -> Option<NoAnswer> {
+        let is_known = self.service.external_name().is_none() && self.services.slices_refusal.is_none();
+        self.backends(world, client).err().filter(|_| is_known)
+    }
+
     /// Whether the address is an external one, or a load balancer's.
     pub(super) fn is_external(&self) -> bool {
         self.address.is_some_and(|address| !self.service.has_cluster_ip(address))

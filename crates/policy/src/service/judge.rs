@@ -33,6 +33,9 @@ pub struct ServiceExplanation {
 pub struct BackendExplanation {
     /// The pod, or the address.
     pub to: String,
+    /// The same, to judge or to call.
+    #[serde(skip)]
+    pub party: Party,
     /// Its own port.
     #[serde(serialize_with = "as_text")]
     pub port: Port,
@@ -60,6 +63,7 @@ impl Cluster {
             backend.party.is_backend = !frontend.service.is_headless();
             let mut judged = BackendExplanation {
                 to: backend.party.to_string(),
+                party: backend.party.clone(),
                 port: backend.port,
                 is_terminating: !backend.state.is_ready,
                 masqueraded_as: None,

@@ -163,6 +163,10 @@ impl Service {
         self.spec.cluster_ip.iter().chain(&self.spec.cluster_ips).filter(|text| !text.is_empty())
     }
 
+    pub(super) fn cluster_ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.cluster_ip_texts().filter_map(|text| text.parse().ok())
+    }
+
     pub(super) fn is_headless(&self) -> bool {
         self.cluster_ip_texts().any(|text| text == "None")
     }
@@ -174,8 +178,7 @@ impl Service {
 
     /// The primary one comes first. A Service in a file may name none.
     pub(super) fn families(&self) -> Vec<IpFamily> {
-        let of_addresses = self.cluster_ip_texts().filter_map(|text| text.parse().ok()).map(IpFamily::of);
-        of_addresses.chain(self.spec.ip_families.iter().copied()).collect()
+        self.cluster_ips().map(IpFamily::of).chain(self.spec.ip_families.iter().copied()).collect()
     }
 
     pub(super) fn has_cluster_ip(&self, address: IpAddr) -> bool {

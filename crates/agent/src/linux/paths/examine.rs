@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use host::state::Store;
 use ipnet::IpNet;
-use kernel::{PingTap, Rtnl};
+use kernel::{PingTap, Protocol, Rtnl};
 
 use super::diagnosis::{Certainty, DEAD, Diagnosis, NARROW, diagnose};
 use super::probe::{Answers, Question, Round, SMALL, Target, open_taps};
@@ -26,8 +26,8 @@ pub struct Examined {
     pub diagnosis: Option<Diagnosis>,
 }
 
-/// Probes those of these ranges whose agents answer pings.
-pub fn examine(store: &Store, ranges: &[IpNet]) -> Result<Vec<Examined>> {
+/// Probes those of these ranges whose agents answer pings. `ports` may have one of TCP and one of UDP.
+pub fn examine(store: &Store, ranges: &[IpNet], ports: &[(Protocol, u16)]) -> Result<Vec<Examined>> {
     let saved = Saved::read(store)?;
     let Some((saved, own, ours)) = saved.as_ref().and_then(|it| Some((it, it.own()?, it.annotation.as_ref()?))) else {
         return Ok(Vec::new());
@@ -37,7 +37,7 @@ pub fn examine(store: &Store, ranges: &[IpNet]) -> Result<Vec<Examined>> {
     let targets = nodes.flat_map(|node| Target::all(&peers, ours, node)).filter(|it| ranges.contains(&it.range));
     let (mut round, taps) = (Round::new(targets), open_taps(&Rtnl::open()?, ours)?);
     for _ in 0..ATTEMPTS {
-        exchange(&mut round, &taps, unanswered)?;
+        exchange(&mut round, &taps, |target, answers| unanswered(target, answers, ports))?;
     }
     let mut width = round.targets.iter().map(|(target, _)| target.mtu).max().unwrap_or(0);
     while width > 1 {
@@ -50,19 +50,19 @@ pub fn examine(store: &Store, ranges: &[IpNet]) -> Result<Vec<Examined>> {
     }
     let conclude = |(target, answers): &(Target, Answers)| {
         let diagnosis = diagnose(own, ours, target, answers);
-        Examined { range: target.range, diagnosis: refine(diagnosis, target, answers) }
+        Examined { range: target.range, diagnosis: refine(diagnosis, target, answers, ports) }
     };
     Ok(round.targets.iter().map(conclude).collect())
 }
 
-fn unanswered(target: &Target, answers: &Answers) -> Vec<Question> {
+fn unanswered(target: &Target, answers: &Answers, ports: &[(Protocol, u16)]) -> Vec<Question> {
     let questions = [
         (Question::Pods(SMALL), answers.largest == 0),
         (Question::Node, answers.largest == 0 && !answers.has_node),
         (Question::Pods(target.mtu), answers.largest < target.mtu),
-        (Question::Datagram, target.is_tunnel() && !answers.has_datagram),
     ];
-    questions.into_iter().filter_map(|(question, is_open)| is_open.then_some(question)).collect()
+    let ports = ports.iter().map(|&(protocol, port)| (Question::Port(protocol, port), !answers.has(protocol)));
+    questions.into_iter().chain(ports).filter_map(|(question, is_open)| is_open.then_some(question)).collect()
 }
 
 /// Asks, and listens until there is nothing left to ask or the time is up.
@@ -85,16 +85,30 @@ fn exchange(round: &mut Round, taps: &[PingTap], choose: impl Fn(&Target, &Answe
 }
 
 /// Adds what only the further questions of an examination can show.
-fn refine(diagnosis: Option<Diagnosis>, target: &Target, answers: &Answers) -> Option<Diagnosis> {
+fn refine(
+    diagnosis: Option<Diagnosis>,
+    target: &Target,
+    answers: &Answers,
+    ports: &[(Protocol, u16)],
+) -> Option<Diagnosis> {
     let (name, largest) = (format!("node {} ({})", target.node.name, target.range), answers.largest);
     let (reason, message) = match &diagnosis {
         Some(Diagnosis { reason: NARROW, .. }) => {
             let problem = format!("carries packets of at most {largest} bytes, and pods send {}", target.mtu);
             (NARROW, format!("the path to {name} {problem}; give every agent --mtu {largest}"))
         }
-        None if target.is_tunnel() && answers.is_from_agent && !answers.has_datagram && !answers.is_refused => {
-            let cure = "give every agent --vxlan-checksum-offload=false, since the network card may corrupt checksums";
-            (DEAD, format!("{name} answers pings but not UDP; {cure}"))
+        None if answers.is_from_agent && !answers.is_refused => {
+            let (protocol, port) = *ports.iter().find(|(protocol, _)| !answers.has(*protocol))?;
+            let cure = if protocol == Protocol::Udp && target.is_tunnel() {
+                "give every agent --vxlan-checksum-offload=false, since the network card may corrupt checksums"
+            } else {
+                "have the network between the nodes pass all protocols between pods' ranges, or give every agent \
+                 --backend vxlan"
+            };
+            (
+                DEAD,
+                format!("{name} answers pings but not {} to port {port}; {cure}", protocol.to_string().to_uppercase()),
+            )
         }
         _ => return diagnosis,
     };

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use address::{IpFamily, NodeRange};
 use ipnet::IpNet;
-use kernel::{Ping, PingTap, Rtnl};
+use kernel::{Ping, PingTap, Protocol, Rtnl};
 
 use crate::nodes::plan::paths_to;
 use crate::{Node, NodeAnnotation, Path, Peers, TUNNEL, WIREGUARD};
@@ -33,8 +33,8 @@ pub struct Target {
 pub enum Question {
     /// A ping of this size between the pods' ranges.
     Pods(u16),
-    /// A datagram between them.
-    Datagram,
+    /// A first packet of TCP or UDP between them, to this port.
+    Port(Protocol, u16),
     /// A ping between the nodes' own addresses.
     Node,
 }
@@ -43,7 +43,8 @@ pub enum Question {
 pub struct Answers {
     /// The largest ping between the pods' ranges that came back.
     pub largest: u16,
-    pub has_datagram: bool,
+    pub has_tcp: bool,
+    pub has_udp: bool,
     pub has_node: bool,
     pub is_from_agent: bool,
     pub is_translated: bool,
@@ -57,6 +58,8 @@ pub struct Round {
     pub targets: Vec<(Target, Answers)>,
     /// By token, each with the position of its target.
     questions: HashMap<u64, (usize, Question)>,
+    /// That of all its pings, so that a firewall that has seen one takes any answer for a reply.
+    identifier: u16,
 }
 
 impl Target {
@@ -84,9 +87,16 @@ impl Target {
     }
 }
 
+impl Answers {
+    pub fn has(&self, protocol: Protocol) -> bool {
+        if protocol == Protocol::Tcp { self.has_tcp } else { self.has_udp }
+    }
+}
+
 impl Round {
     pub fn new(targets: impl IntoIterator<Item = Target>) -> Self {
-        Self { targets: targets.into_iter().map(|it| (it, Answers::default())).collect(), questions: HashMap::new() }
+        let targets = targets.into_iter().map(|it| (it, Answers::default())).collect();
+        Self { targets, questions: HashMap::new(), identifier: fastrand::u16(1..) }
     }
 
     /// Puts to each target the questions that `choose` gives for it.
@@ -95,12 +105,18 @@ impl Round {
             for question in choose(target, answers) {
                 let ((source, destination), size) = match question {
                     Question::Pods(size) => (target.pods, size),
-                    Question::Datagram => (target.pods, SMALL),
+                    Question::Port(..) => (target.pods, SMALL),
                     Question::Node => (target.nodes, SMALL),
                 };
-                let ping = Ping { source, destination, is_reply: false, size, token: fastrand::u64(..), note: 0 };
+                // The last two bytes may serve as a client's port.
+                let token = u64::from(self.identifier) << 48 | fastrand::u64(..1 << 48) | 0x8000;
+                let ping = Ping { source, destination, is_reply: false, size, token, note: 0 };
                 self.questions.insert(ping.token, (position, question));
-                let sent = if matches!(question, Question::Datagram) { ping.send_as_udp() } else { ping.send() };
+                let sent = match question {
+                    Question::Port(Protocol::Udp, port) if target.is_tunnel() => ping.send_as_udp(port),
+                    Question::Port(protocol, port) => ping.send_to_port(protocol, port),
+                    Question::Pods(_) | Question::Node => ping.send(),
+                };
                 // Any other failure, such as that there is no route, would meet a pod's packet too.
                 answers.is_refused |= sent.is_err_and(|error| error.is_forbidden());
             }
@@ -114,7 +130,8 @@ impl Round {
         answers.is_translated |= reply.note == TRANSLATED;
         match question {
             Question::Pods(size) => answers.largest = answers.largest.max(size),
-            Question::Datagram => answers.has_datagram = true,
+            Question::Port(Protocol::Tcp, _) => answers.has_tcp = true,
+            Question::Port(..) => answers.has_udp = true,
             Question::Node => answers.has_node = true,
         }
     }

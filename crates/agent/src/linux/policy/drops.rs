@@ -13,7 +13,7 @@ use policy::{Direction, Port, Reason, Tier};
 use serde::{Deserialize, Serialize};
 
 use super::TABLE;
-use super::frame::{DENIAL_MEMORY, Treatment};
+use super::frame::{DENIAL_MEMORY, REMEMBERED_DENIALS, Treatment};
 use crate::Result;
 
 /// The agent judges them on its loop.
@@ -83,12 +83,13 @@ pub struct Follower {
     store: Store,
     netfilter: Netfilter,
     reported: HashMap<Denial, Instant>,
+    is_full: bool,
 }
 
 impl Follower {
     /// Follows the calling thread's network namespace.
     pub fn open(store: Store) -> Result<Self> {
-        Ok(Self { store, netfilter: Netfilter::open()?, reported: HashMap::new() })
+        Ok(Self { store, netfilter: Netfilter::open()?, reported: HashMap::new(), is_full: false })
     }
 
     /// Whether any pod of the node is isolated.
@@ -96,15 +97,21 @@ impl Follower {
         Ok(self.netfilter.has_table(TABLE)?)
     }
 
+    /// Whether the kernel had no room for more notes at the last poll.
+    pub fn is_full(&self) -> bool {
+        self.is_full
+    }
+
     /// The flows of the last ten seconds that have not been reported.
     pub fn poll(&mut self) -> Result<Vec<Denial>> {
         self.reported.retain(|_, when| when.elapsed() < DENIAL_MEMORY);
         let mut denials = Vec::new();
+        self.is_full = false;
         for (treatment, direction) in Treatment::all() {
             for (_, set) in treatment.notes(direction) {
-                denials.extend(
-                    self.netfilter.elements(TABLE, &set)?.iter().filter_map(|it| denial(treatment, direction, &it.key)),
-                );
+                let notes = self.netfilter.elements(TABLE, &set)?;
+                self.is_full |= notes.len() >= REMEMBERED_DENIALS as usize;
+                denials.extend(notes.iter().filter_map(|it| denial(treatment, direction, &it.key)));
             }
         }
         denials.retain(|denial| !self.reported.contains_key(denial));

@@ -10,7 +10,7 @@ use policy::plan::Side;
 
 /// For how long a denied flow is remembered, and so not noted again.
 pub const DENIAL_MEMORY: Duration = Duration::from_secs(10);
-const REMEMBERED_DENIALS: u32 = 512;
+pub const REMEMBERED_DENIALS: u32 = 512;
 /// Each isolated link, paired with itself.
 pub const HAIRPINS: &str = "hairpins";
 /// Linux and Windows choose a client's port from here on.

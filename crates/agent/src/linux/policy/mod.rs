@@ -11,7 +11,6 @@ mod dns;
 pub mod drops;
 mod enforcer;
 mod frame;
-mod list;
 mod metrics;
 mod reconciler;
 mod rules;
@@ -19,6 +18,5 @@ mod steps;
 
 pub use enforcer::Enforcer;
 pub(crate) use enforcer::Isolated;
-pub use list::{cluster_of, services_of};
 pub(crate) use reconciler::PolicyReconciler;
 pub(crate) use rules::TABLE;

@@ -66,8 +66,7 @@ impl Migrate {
             let migration = Migration::prepare(&api, &Request { is_rollback: rollback, nodes, flags }).await?;
             let plan = &migration.plan;
             let manifest = if plan.installs { parse::<Manifest>(&plan.flags)?.render()? } else { String::new() };
-            let effects =
-                if rollback { None } else { Some(agent::policy::cluster_of(&api, None).await?.world.effects()) };
+            let effects = if rollback { None } else { Some(agent::cluster_of(&api, None).await?.world.effects()) };
             if output == Format::Json {
                 let mut report = json!(plan);
                 report["policies"] = json!(effects.unwrap_or_default());

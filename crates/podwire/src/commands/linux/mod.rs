@@ -1,5 +1,6 @@
 //! The commands of Linux.
 
+mod answer;
 mod cni;
 mod doctor;
 pub mod hand_over;
@@ -7,6 +8,7 @@ mod migrate;
 mod monitor;
 mod network_flags;
 mod not_a_node;
+mod on_node;
 mod pod;
 mod policy;
 mod repair;
@@ -25,8 +27,8 @@ use runtime::pod::Kubenet;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::agent::Agent;
-use super::conclude;
 use super::uninstall::Uninstall;
+use super::{conclude, verdict};
 
 pub const HINT: &str = "New here? `podwire try` shows it at work and changes nothing.";
 
@@ -47,6 +49,8 @@ pub enum SystemCommand {
     /// Set this node's programs up, or keep them healthy
     #[command(subcommand)]
     Node(Node),
+    #[command(hide = true)]
+    Answer(answer::Answer),
 }
 
 #[derive(Debug, Subcommand)]
@@ -64,9 +68,10 @@ impl SystemCommand {
             Self::Cni(command) => command.execute(),
             Self::Agent(command) => command.execute(agent::Agent::new),
             Self::Migrate(command) => command.execute(),
-            Self::Policy(command) => return command.execute(),
-            Self::Status(command) => command.execute(),
-            Self::Doctor(command) => return command.execute(),
+            Self::Policy(command) => return verdict(command.execute()),
+            Self::Status(command) => return command.execute().unwrap_or_else(|error| conclude(Err(error))),
+            Self::Doctor(command) => return verdict(command.execute()),
+            Self::Answer(command) => command.execute(),
             Self::Node(Node::Setup(command)) => command.execute(),
             Self::Node(Node::Monitor(command)) => command.execute(),
             Self::Repair(command) => command.execute(),

@@ -22,7 +22,7 @@ pub fn refuse(command: &str, folders: Option<&Folders>) -> Result<(), WrongUsage
         return Ok(());
     }
     Err(WrongUsage(format!(
-        "this machine is not a node of podwire's; see the nodes with `podwire status --cluster`, and run this on one \
-         with `kubectl --namespace kube-system exec POD-OF-THE-NODE -- podwire {command}`"
+        "this machine is not a node of podwire's; name one, as in `podwire {command} NODE`, or see them all with \
+         `podwire status --cluster`"
     )))
 }

@@ -1,5 +1,7 @@
 //! `podwire status`.
 
+use std::process::ExitCode;
+
 use agent::status::{self, NodeLine, NodeStatus, Peer, Pod};
 use agent::{FastPathStatus, Phase, ServiceStatus, SkippedLink};
 use anyhow::{Context, Result};
@@ -7,16 +9,16 @@ use clap::Args;
 use host::state::{PortMapping, Store};
 use serde_json::json;
 
-use crate::commands::cluster_flags::ClusterFlags;
+use super::on_node::OnNode;
 use crate::output::{self, Format, list};
 
-/// Show this node's range, its pods and host ports, and the paths to other nodes
+/// Show a node's range, its pods and host ports, and the paths to other nodes
 ///
 /// It changes nothing. On a node it needs no API server.
 #[derive(Debug, Args)]
 pub struct Status {
     /// Show one line for each node of the cluster instead; this works from anywhere with a kubeconfig
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["name", "node"])]
     cluster: bool,
 
     /// The form of the report
@@ -24,11 +26,18 @@ pub struct Status {
     output: Format,
 
     #[command(flatten)]
-    connection: ClusterFlags,
+    node: OnNode,
 }
 
 impl Status {
-    pub fn execute(self) -> Result<()> {
+    pub fn execute(self) -> Result<ExitCode> {
+        if self.node.is_given() {
+            return self.node.run(&["status", self.output.flag()]);
+        }
+        self.report().map(|()| ExitCode::SUCCESS)
+    }
+
+    fn report(self) -> Result<()> {
         if !self.cluster {
             super::not_a_node::refuse("status", None)?;
             let status = status::of_node(&Store::from_env())?;
@@ -37,7 +46,8 @@ impl Status {
                 Format::Text => print_node(&status),
             };
         }
-        let nodes = self.connection.run(async |api| status::of_cluster(&api).await.context("cannot read the Nodes"))?;
+        let nodes =
+            self.node.cluster.run(async |api| status::of_cluster(&api).await.context("cannot read the Nodes"))?;
         match self.output {
             Format::Json => output::line(format_args!("{:#}", json!({"nodes": nodes}))),
             Format::Text => print_nodes(&nodes).and_then(|()| print_progress(&nodes)),

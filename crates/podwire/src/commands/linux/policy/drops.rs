@@ -1,6 +1,7 @@
 //! `podwire policy drops`.
 
 use std::net::IpAddr;
+use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
@@ -10,14 +11,15 @@ use clap::Args;
 use host::state::Store;
 use jiff::Timestamp;
 
-use crate::commands::linux::not_a_node;
+use crate::commands::linux::on_node::OnNode;
+use crate::commands::linux::{answer, not_a_node};
 use crate::output::{self, Format};
 
 const POLL: Duration = Duration::from_millis(250);
 
-/// Follow the flows that policy denies on this node, or would deny in audit mode
+/// Follow the flows that policy denies on one node, or would deny in audit mode
 ///
-/// Each is shown at most once in ten seconds. Run it on the node, or in its agent's pod.
+/// Each is shown at most once in ten seconds. `podwire flows --denied` shows those of all nodes.
 #[derive(Debug, Args)]
 pub struct Drops {
     /// Print those of the last ten seconds, and exit
@@ -27,10 +29,27 @@ pub struct Drops {
     /// The form of the report; JSON is one object on each line
     #[arg(long, short, value_name = "FORMAT", value_enum, default_value_t)]
     output: Format,
+
+    #[arg(long, hide = true)]
+    until_input_ends: bool,
+
+    #[command(flatten)]
+    node: OnNode,
 }
 
 impl Drops {
-    pub fn execute(self) -> Result<()> {
+    pub fn execute(self) -> Result<ExitCode> {
+        if self.node.is_given() {
+            let end = if self.once { "--once" } else { "--until-input-ends" };
+            return self.node.run(&["policy", "drops", self.output.flag(), end]);
+        }
+        if self.until_input_ends {
+            answer::exit_when_input_ends();
+        }
+        self.follow().map(|()| ExitCode::SUCCESS)
+    }
+
+    fn follow(&self) -> Result<()> {
         not_a_node::refuse("policy drops", None)?;
         let mut follower = Follower::open(Store::from_env())?;
         if !follower.is_policed()? {

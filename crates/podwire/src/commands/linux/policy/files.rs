@@ -27,7 +27,7 @@ pub fn read(paths: &[PathBuf]) -> Result<Contents> {
     Ok(contents)
 }
 
-fn bytes_of(file: &Path) -> io::Result<Vec<u8>> {
+pub fn bytes_of(file: &Path) -> io::Result<Vec<u8>> {
     if file != Path::new("-") {
         return fs::read(file);
     }

@@ -6,16 +6,14 @@ mod files;
 mod matrix;
 mod preview;
 mod source;
+mod suggest;
 
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use crate::output;
 pub use preview::print_effects;
-
-/// The status when there is no verdict, since 1 is one.
-const NO_ANSWER: u8 = 2;
 
 /// Say why a connection is allowed or denied, and show what is
 #[derive(Debug, Args)]
@@ -30,19 +28,17 @@ enum Verb {
     Matrix(matrix::Matrix),
     Preview(preview::Preview),
     Drops(drops::Drops),
+    Suggest(suggest::Suggest),
 }
 
 impl Policy {
-    pub fn execute(self) -> ExitCode {
-        let outcome = match self.verb {
+    pub fn execute(self) -> Result<ExitCode> {
+        match self.verb {
             Verb::Explain(command) => command.execute(),
             Verb::Matrix(command) => command.execute().map(|()| ExitCode::SUCCESS),
             Verb::Preview(command) => command.execute().map(|()| ExitCode::SUCCESS),
-            Verb::Drops(command) => command.execute().map(|()| ExitCode::SUCCESS),
-        };
-        outcome.unwrap_or_else(|error| {
-            output::complain(&error);
-            NO_ANSWER.into()
-        })
+            Verb::Drops(command) => command.execute(),
+            Verb::Suggest(command) => command.execute(),
+        }
     }
 }

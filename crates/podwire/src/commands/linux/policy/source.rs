@@ -49,9 +49,8 @@ impl Source {
             let cure = if self.filename.is_empty() { "" } else { " (--offline uses the files alone)" };
             let listed = block_on(async {
                 let api = connection.open().await?;
-                let cluster = agent::policy::cluster_of(&api, self.isolation).await?;
-                let services =
-                    if wants_services { agent::policy::services_of(&api).await? } else { Services::default() };
+                let cluster = agent::cluster_of(&api, self.isolation).await?;
+                let services = if wants_services { agent::services_of(&api).await? } else { Services::default() };
                 Ok((cluster, services))
             });
             listed.with_context(|| format!("cannot read the cluster{cure}"))?
