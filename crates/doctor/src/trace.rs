@@ -3,7 +3,7 @@
 //! No packet has a pod's address as its source, and none is for a pod of another node. Those that test the path go
 //! between the two nodes' own addresses in their ranges, and a node may always call its own pods.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use address::NodeRange;
 use agent::firewall::{Blockage, Opening, Traffic, packet};
@@ -67,6 +67,20 @@ impl<'a> Way<'a> {
         self.snapshot.ranges.iter().copied().find(|range| range.contains(&address))
     }
 
+    /// Whether the node itself has a route to an address, and no firewall keeps it from calling that.
+    fn may_call(&self, to: SocketAddr) -> Result<bool, Halt> {
+        let (hop, transport) = (
+            Rtnl::open()?.next_hop(to.ip())?,
+            if self.leg.protocol == Protocol::Tcp { Transport::Tcp } else { Transport::Udp },
+        );
+        let source = self.own_range(to.ip()).map_or(to.ip(), |range| NodeRange(range).gateway());
+        let call = packet(transport, (source, None), (to.ip(), self.link(&hop)), to.port());
+        let traffic = Traffic { name: String::new(), packets: vec![call], opening: Opening::From(source.into()) };
+        let is_proxy =
+            |it: &Blockage| it.obstacle.table == "kube-proxy" || it.obstacle.chain.as_deref() == Some("KUBE-SERVICES");
+        Ok(hop != NextHop::Unreachable && traffic.blockages(&Netfilter::open()?)?.iter().all(is_proxy))
+    }
+
     fn translation(&self) -> Steps {
         let Some(Translation { called, backends }) = &self.leg.service else { return Ok(Vec::new()) };
         if self.leg.protocol == Protocol::Sctp {
@@ -88,6 +102,11 @@ impl<'a> Way<'a> {
                 format!("this node holds {}, as it does for IPVS", called.ip()),
             ),
             Some(_) => step(Outcome::Fail, format!("this node does not translate {called}")).cured_by(PROXY_CURE),
+            // kube-proxy drops a call to a Service that it does not know.
+            None if self.may_call(*called)? => {
+                step(Outcome::Fail, format!("this node does not translate {called}, and drops the call"))
+                    .cured_by(PROXY_CURE)
+            }
             None => step(Outcome::Unknown, format!("this node's own call to {called} is refused, or has no route"))
                 .cured_by(PROXY_CURE),
         }])
@@ -193,24 +212,18 @@ impl<'a> Way<'a> {
         if !is_last || self.hops[1] == NextHop::Unreachable {
             return Ok(Vec::new());
         }
-        let (knock, transport) = match protocol {
+        let knock = match protocol {
             _ if self.peer(server.ip()).is_some() => {
                 return Err(Halt::Failed(format!("no pod is known to have {}", server.ip())));
             }
-            Protocol::Tcp => (Knock::tcp(server, PATIENCE), Transport::Tcp),
-            Protocol::Udp => (Knock::udp(server, &[], PATIENCE / 3), Transport::Udp),
+            Protocol::Tcp => Knock::tcp(server, PATIENCE),
+            Protocol::Udp => Knock::udp(server, &[], PATIENCE / 3),
             Protocol::Sctp => return Err(Halt::Failed("whether anything listens is not tried for SCTP".into())),
         };
         let step = |outcome, detail: String| Step::new(Stage::Listener, outcome, detail).observed();
-        let is_open_to_node = || -> Result<bool, Halt> {
-            let source = self.own_range(server.ip()).map_or(server.ip(), |range| NodeRange(range).gateway());
-            let call = packet(transport, (source, None), (server.ip(), self.link(&self.hops[1])), server.port());
-            let traffic = Traffic { name: String::new(), packets: vec![call], opening: Opening::From(source.into()) };
-            Ok(traffic.blockages(&Netfilter::open()?)?.is_empty())
-        };
         Ok(vec![match knock {
             Knock::Answered => step(Outcome::Pass, format!("{server} answers")),
-            _ if !is_open_to_node()? => {
+            _ if !self.may_call(server)? => {
                 step(Outcome::Unknown, format!("this node's firewall keeps the node itself from {server}"))
             }
             Knock::Refused => step(Outcome::Fail, format!("nothing listens at {server}"))

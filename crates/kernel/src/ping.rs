@@ -19,6 +19,8 @@ use crate::{IpFamily, LinkId, Mac, Protocol};
 
 const MARKER: [u8; 4] = *b"pw?2";
 const ICMP_HEADER_BYTES: usize = 8;
+/// Room for a step of the search for the MTU, from each of 16 peers in both families at once.
+const TAP_BYTES: usize = 2 << 20;
 const SYN: u8 = 0x02;
 const HOP_LIMIT: u8 = 64;
 const DONT_FRAGMENT: u8 = 0x40;
@@ -158,7 +160,10 @@ impl PingTap {
     /// Listens on a link. The kernel sorts out other packets in a few instructions, and copies none.
     pub fn open(link: &LinkId) -> Result<Self> {
         let tap = open_tap(link.index, MARKER).and_then(|tap| rustix::io::ioctl_fionbio(&tap, true).map(|()| tap));
-        Ok(Self { tap: tap.doing(|| format!("listen for pings on link {link}"))?, link: link.clone() })
+        let tap = tap.doing(|| format!("listen for pings on link {link}"))?;
+        // Without the right to this, a burst only loses more.
+        let _ = sockopt::set_socket_recv_buffer_size_force(&tap, TAP_BYTES);
+        Ok(Self { tap, link: link.clone() })
     }
 
     /// The link that it listens on.

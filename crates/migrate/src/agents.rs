@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use cluster::{Api, Patch};
+use deploy::objects;
 use inspect::{Agents, Finding, namespace_of_agents};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -38,17 +39,8 @@ pub async fn set_arguments(api: &Api, arguments: &[String]) -> Result<()> {
 
 /// Applies the output of `podwire manifest`.
 pub async fn install(api: &Api, manifest: &str) -> Result<()> {
-    let objects: Vec<Value> =
-        serde_saphyr::from_str_multiple(manifest).map_err(|error| Error::Fault(error.to_string()))?;
-    for object in objects {
-        let (version, kind) = (text(&object["apiVersion"]), text(&object["kind"]).to_lowercase());
-        let root = if version.contains('/') { "apis" } else { "api" };
-        let scope = object["metadata"]["namespace"].as_str().map(|it| format!("namespaces/{it}/")).unwrap_or_default();
-        let plural = kind.strip_suffix('y').map_or(format!("{kind}s"), |stem| format!("{stem}ies"));
-        let path = format!("/{root}/{version}/{scope}{plural}/{}", text(&object["metadata"]["name"]));
-        api.patch(&path, &Patch::Apply(object)).await?;
-    }
-    Ok(())
+    let applied = async { objects::apply(api, &objects::parse(manifest)?).await };
+    applied.await.map_err(|error| Error::Fault(error.to_string()))
 }
 
 /// The agent's pod on a node, once it runs with the DaemonSet's arguments. Otherwise says why not.

@@ -11,6 +11,7 @@ mod plan;
 mod pod;
 mod steps;
 
+use deploy::{items, text};
 pub use plan::{Plan, Request};
 pub use steps::Migration;
 
@@ -26,12 +27,4 @@ pub enum Error {
     /// The cause, and what to do about it.
     #[error("{0}")]
     Fault(String),
-}
-
-fn items(list: &serde_json::Value) -> &[serde_json::Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn text(value: &serde_json::Value) -> &str {
-    value.as_str().unwrap_or_default()
 }

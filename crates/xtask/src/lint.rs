@@ -16,6 +16,8 @@ const SCRIPTS: &[&str] = &[
     "conntrack.py",
     "etcd.py",
     "flannel_path.py",
+    "inspection",
+    "inspection.py",
     "large-cluster",
     "large_cluster.py",
     "noisy-namespace",
@@ -29,6 +31,7 @@ const SCRIPTS: &[&str] = &[
     "population.py",
     "service_proxies.py",
     "services",
+    "simulated_agents.py",
 ];
 
 const C_PROGRAMS: [&str; 2] = ["tools/bench/floor.c", "tools/bench/packets.c"];

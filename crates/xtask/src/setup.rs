@@ -93,7 +93,8 @@ fn unpack(package: &str, folder: &Path) -> Result<()> {
     if folder.exists() {
         return Ok(());
     }
-    shell::run(Command::new("sh").args(["-ec", script]).arg(folder).arg(package)).with_context(|| format!("cannot unpack {package}"))
+    shell::run(Command::new("sh").args(["-ec", script]).arg(folder).arg(package))
+        .with_context(|| format!("cannot unpack {package}"))
 }
 
 /// The folder of the reference plugins: the caller's choice, or else the one among the cluster tools.

@@ -1,7 +1,23 @@
-# Each value is the flag of `podwire manifest` that has its name. An empty one leaves the daemons' default.
+# A value that is named as a flag of `podwire manifest` is that flag. An empty one leaves the daemons' default.
 
-# By default, the image that `cargo xtask dist` builds: localhost/podwire, tagged with the chart's appVersion.
-image: ""
+# A whole name, or a map of repository, tag and digest. By default localhost/podwire, tagged with the appVersion.
+image: null
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+# Where the pods run. By default, the release's namespace.
+namespace: ""
+
+# These are for all pods. `agent`, `controller` and `windows` take the same keys for their own. What is empty leaves
+# podwire's default: agents run on every node, and each pod requests 10m of CPU and 32Mi, with no limits.
+resources: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+extraEnv: []
+
 # Also run the controller, which gives each node a range.
 allocateNodeCidrs: false
 # Remove podwire from every node instead of running it. Wait for the rollout, then uninstall the release.
@@ -23,12 +39,28 @@ agent:
   cniConfDir: ""
   # How many agents an update replaces at a time. Any that are not ready count against it.
   maxUnavailable: 25%
-  # Other flags of `podwire agent`, such as [--backend=vxlan, --mtu=1400].
+  # auto, vxlan, direct or none.
+  backend: ""
+  mtu: null
+  # Serve Services, in place of kube-proxy. This needs apiServer.
+  services: false
+  nodeportAddresses: ""
+  # none or wireguard.
+  encryption: ""
+  wireguardPort: null
+  # auto or off.
+  fastPath: ""
+  # network-policy, multitenant or flat.
+  isolation: ""
+  policyAudit: false
+  # Other flags of `podwire agent`, such as [--vxlan-port=8472].
   flags: []
 
 controller:
   # By default 2, or 1 with --leader-elect=false.
   replicas: null
+  # Define the kind ClusterCIDR, for more pools of node ranges. Uninstalling keeps it.
+  installClusterCidrCrd: false
   leaderElectResourceName: ""
   leaderElectResourceNamespace: ""
   # Other flags of `podwire controller`, such as [--node-cidr-mask-size=25] or

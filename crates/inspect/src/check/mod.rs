@@ -156,7 +156,7 @@ fn add_summaries(answers: &[Answer<'_>], running: usize, findings: &mut Vec<Fold
         let is_sound =
             |answer: &&&Answer<'_>| answer.findings.iter().any(|it| it.check == check && it.severity == Severity::Ok);
         let count = whole.iter().filter(is_sound).count();
-        if count > 0 && !doubted.contains(check) {
+        if count > 0 && count == whole.len() && !doubted.contains(check) {
             findings.push(Folded::of_cluster(check, Severity::Ok, &format!("{summary} on {count} nodes")));
         }
     }

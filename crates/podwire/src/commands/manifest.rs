@@ -3,6 +3,7 @@
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, value_parser};
+use deploy::flag_name as name;
 use manifest::{Allowance, StatusAddress};
 
 use super::WrongUsage;
@@ -24,6 +25,10 @@ const LINUX_ONLY: [&str; 3] = ["--services", "--nodeport-addresses", "--fast-pat
 /// Pipe them to `kubectl apply -f -`. Flags of the agent and the controller are checked, and passed on to them.
 #[derive(Debug, Args)]
 pub struct Manifest {
+    // This is first, since each field takes its flag out of the matches, and it must see them all.
+    #[command(flatten)]
+    passed: PassedFlags,
+
     /// The image that the pods run; the default is the one in podwire-image.tar
     #[arg(long, value_name = "NAME", default_value = manifest::IMAGE)]
     image: String,
@@ -41,9 +46,9 @@ pub struct Manifest {
     #[arg(long, value_name = "COUNT|SHARE%", default_value = "25%")]
     max_unavailable: Allowance,
 
-    /// Have the pods remove podwire from their nodes; apply this, wait for the rollout, then delete it
+    /// Have the pods remove podwire from their nodes
     #[arg(long)]
-    uninstall: bool,
+    pub uninstall: bool,
 
     /// Also serve Windows nodes; this needs --api-server, --service-cluster-ip-range and the pods' range
     #[arg(long)]
@@ -56,14 +61,19 @@ pub struct Manifest {
     /// Their own --cni-bin-dir, --cni-conf-dir, --hns-network or --interface, as in --windows-flag=--hns-network=cbr0
     #[arg(long, value_name = "FLAG=VALUE", value_parser = windows_flag, requires = "windows", allow_hyphen_values = true)]
     windows_flag: Vec<String>,
-
-    #[command(flatten)]
-    passed: PassedFlags,
 }
 
 impl Manifest {
     pub fn execute(self) -> Result<()> {
         output::line(self.render()?.trim_end())
+    }
+
+    /// The flags that the user gave, each as one word.
+    pub fn given(&self) -> Vec<String> {
+        let allocates = self.passed.is_given("allocate_node_cidrs").then_some(self.allocate_node_cidrs);
+        let mut flags = self.passed.given_for::<Self>();
+        flags.extend(allocates.map(|value| format!("--allocate-node-cidrs={value}")));
+        flags
     }
 
     pub fn render(&self) -> Result<String> {
@@ -157,10 +167,6 @@ impl Manifest {
     fn given_for<T: Args>(&self) -> Vec<String> {
         self.passed.given_for::<T>().into_iter().filter(|flag| name(flag) != "--metrics-bind-address").collect()
     }
-}
-
-fn name(flag: &str) -> &str {
-    flag.split_once('=').map_or(flag, |(name, _)| name)
 }
 
 fn windows_flag(text: &str) -> Result<String, String> {

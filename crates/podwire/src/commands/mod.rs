@@ -4,9 +4,11 @@ mod agent;
 mod check;
 mod cloud_flags;
 mod cluster_flags;
+mod consent;
 mod controller;
 mod daemon_flags;
 mod flows;
+mod install;
 mod install_cni;
 #[cfg(unix)]
 mod linux;
@@ -14,6 +16,7 @@ mod manifest;
 mod manual;
 mod node_flags;
 mod passed_flags;
+mod policy_effects;
 mod range_flags;
 mod ranges;
 mod trace;
@@ -58,6 +61,7 @@ pub struct Podwire {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    Install(Box<install::Install>),
     Check(check::Check),
     Trace(trace::Trace),
     Flows(flows::Flows),
@@ -75,6 +79,7 @@ enum Command {
 impl Podwire {
     pub fn execute(self) -> ExitCode {
         conclude(match self.command {
+            Command::Install(command) => return command.execute().unwrap_or_else(|error| conclude(Err(error))),
             Command::Check(command) => return verdict(command.execute()),
             Command::Trace(command) => return verdict(command.execute()),
             Command::Flows(command) => return verdict(command.execute()),

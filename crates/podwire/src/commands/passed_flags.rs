@@ -24,6 +24,11 @@ impl PassedFlags {
         flags_of::<T>().iter().filter(|flag| given.contains(&flag.get_id())).flat_map(|flag| self.words(flag)).collect()
     }
 
+    /// Whether the user gave a flag.
+    pub fn is_given(&self, id: &str) -> bool {
+        self.0.value_source(id) == Some(ValueSource::CommandLine)
+    }
+
     /// The text of a flag that has a default.
     pub fn value(&self, id: &str) -> String {
         self.values(id).pop().expect("the flag has a default")

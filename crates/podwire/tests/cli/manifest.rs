@@ -23,6 +23,8 @@ pub fn tests() -> Vec<Test> {
         uninstalling_changes_only_what_the_agents_pods_run,
         flags_that_cannot_work_are_wrong_usage,
         the_chart_renders_the_same_objects.needs(Need::ApiServer),
+        the_chart_knows_every_flag,
+        the_chart_takes_the_usual_values.needs(Need::ApiServer),
         the_chart_can_add_monitoring.needs(Need::ApiServer),
         the_chart_refuses_values_that_cannot_work.needs(Need::ApiServer),
     ]
@@ -37,7 +39,8 @@ fn manifest(flags: &str) -> Command {
 /// Helm comes with the cluster's tools.
 fn helm(values: &Value) -> Command {
     let mut command = Command::new(testkit::cluster::tools_dir().join("bin/helm"));
-    command.args(["template", "podwire", CHART, "--kube-version=1.30.0", "--set-json", &values.to_string()]);
+    command.args(["template", "podwire", CHART, "--kube-version=1.30.0", "--namespace=kube-system"]);
+    command.args(["--set-json", &values.to_string()]);
     command
 }
 
@@ -234,6 +237,10 @@ fn the_chart_renders_the_same_objects() {
     for (flags, values) in [
         ("", json!({})),
         ("--allocate-node-cidrs", json!({"allocateNodeCidrs": true})),
+        (
+            "--services --api-server https://a --mtu 1400 --encryption wireguard --fast-path off",
+            json!({"apiServer": "https://a", "agent": {"services": true, "mtu": 1400, "encryption": "wireguard", "fastPath": "off"}}),
+        ),
         ("--metrics-bind-address :7000", json!({"metricsBindAddress": ":7000"})),
         (
             "--allocate-node-cidrs --metrics-bind-address 0 --leader-elect=false",
@@ -268,6 +275,52 @@ fn the_chart_renders_the_same_objects() {
     }
 }
 
+fn the_chart_knows_every_flag() {
+    let read = |path: &str| std::fs::read_to_string(format!("{CHART}/{path}")).unwrap();
+    let known: Value = serde_saphyr::from_str(&read("flags.yaml")).unwrap();
+    for daemon in ["agent", "controller"] {
+        let help = Command::new(binary!("podwire")).args([daemon, "-h"]).succeeds();
+        let flags = help.lines().filter_map(|line| line.strip_prefix("      --")?.split([' ', '[']).next());
+        assert_eq!(known[daemon], json!(std::collections::BTreeSet::from_iter(flags)));
+    }
+    assert!(read("objects/clustercidr-crd.yaml") == read("../../clustercidr-crd.yaml"), "the two copies differ");
+}
+
+fn the_chart_takes_the_usual_values() {
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let (limits, taints) = (json!({"limits": {"memory": "1Gi"}}), json!([{"key": "a", "operator": "Exists"}]));
+    let values = json!({
+        "allocateNodeCidrs": true, "image": {"repository": "example.com/p", "tag": "1", "digest": digest},
+        "imagePullSecrets": [{"name": "key"}], "podLabels": {"a": "1"}, "podAnnotations": {"b": "no"}, "resources": limits,
+        "nodeSelector": {"pool": "x"}, "extraEnv": [{"name": "A", "value": "1"}],
+        "controller": {"tolerations": taints, "priorityClassName": "high", "installClusterCidrCrd": true},
+    });
+    let all = objects(helm(&values).arg("--namespace=123"));
+    for workload in [AGENT, CONTROLLER] {
+        let (metadata, container) = (&all[workload]["spec"]["template"]["metadata"], container(&all, workload));
+        assert_eq!(
+            json!([all[workload]["metadata"]["namespace"], metadata["labels"]["a"], metadata["annotations"]]),
+            json!(["123", "1", {"b": "no"}])
+        );
+        assert_eq!(
+            (text(&container["image"]), &container["resources"]),
+            (&*format!("example.com/p:1@{digest}"), &limits)
+        );
+        assert_eq!(items(&container["env"]).last(), Some(&values["extraEnv"][0]));
+        assert_eq!(pod(&all, workload)["nodeSelector"], json!({"kubernetes.io/os": "linux", "pool": "x"}));
+        assert_eq!(pod(&all, workload)["imagePullSecrets"], values["imagePullSecrets"]);
+    }
+    assert_eq!(
+        json!([pod(&all, CONTROLLER)["tolerations"], pod(&all, CONTROLLER)["priorityClassName"]]),
+        json!([taints, "high"])
+    );
+    assert_eq!(pod(&all, AGENT)["tolerations"], json!([{"operator": "Exists"}]));
+    assert!(all["CustomResourceDefinition/clustercidrs.networking.x-k8s.io"]["spec"].is_object());
+    // Only the roles for Leases stay behind.
+    let mut behind = all.as_object().unwrap().iter().filter(|(_, it)| it.to_string().contains("kube-system"));
+    assert!(behind.all(|(key, it)| key.starts_with("Role") && !it["subjects"].to_string().contains("kube-system")));
+}
+
 fn the_chart_can_add_monitoring() {
     let monitoring =
         json!({"podMonitor": true, "alerts": true, "dashboard": true, "manualUrl": "https://example.com/"});
@@ -295,6 +348,10 @@ fn the_chart_refuses_values_that_cannot_work() {
             "cannot encrypt",
         ),
         (json!({"agent": {"flags": ["--services"]}}), "--services needs it"),
+        (json!({"agent": {"flags": ["--bakend=vxlan"]}}), "there is no flag --bakend"),
+        (json!({"agent": {"flags": ["--backend=vxlna"]}}), "write --backend=auto|"),
+        (json!({"agent": {"backend": "vxlan", "flags": ["--backend=direct"]}}), "also set as agent.backend"),
+        (json!({"image": {"repo": "a"}}), "repo"),
         (json!({"clusterCIDR": "10.8.0.0/16"}), "clusterCIDR"),
         (json!({"metricsBindAddress": "9620"}), "metricsBindAddress"),
         (json!({"uninstall": true, "metricsBindAddress": "0"}), "give an address"),

@@ -10,6 +10,7 @@ mod fast_path;
 mod flannel;
 mod inspect;
 mod install;
+mod install_command;
 mod logins;
 mod meter;
 mod node;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
             flannel::tests(),
             inspect::tests(),
             install::tests(),
+            install_command::tests(),
             logins::tests(),
             node::tests(),
             plugins::tests(),

@@ -4,6 +4,7 @@ mod chart;
 mod cloud_ranges;
 mod cni_calls;
 mod crowded_node;
+mod inspection;
 mod large_cluster;
 mod network_policy;
 mod node_agent;
@@ -66,6 +67,8 @@ enum Benchmark {
     CloudRanges,
     /// The monitor and doctor
     NodeTools,
+    /// `check`, `trace` and `flows`
+    Inspection,
 }
 
 /// Prints Markdown on standard output, and progress on standard error.
@@ -84,6 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
             Benchmark::NodeRanges => node_ranges::run(&dist, &results, args.quick)?,
             Benchmark::NodeAgent => node_agent::run(&dist, &results, args.quick)?,
             Benchmark::PacketPath => packet_path::run(&dist, &results, args.quick)?,
+            Benchmark::Inspection => inspection::run(&dist, &results, args.quick)?,
             Benchmark::CniCalls => cni_calls::run(&dist, &results, args.quick)?,
             Benchmark::NetworkPolicy => network_policy::run(&dist, &results, args.quick)?,
             Benchmark::LargeCluster => large_cluster::run(&dist, &results, args.quick)?,

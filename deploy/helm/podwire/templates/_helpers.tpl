@@ -1,5 +1,64 @@
 {{- define "podwire.image" -}}
-{{ .Values.image | default (printf "localhost/podwire:%s" .Chart.AppVersion) | quote }}
+{{- $image := .Values.image | default dict }}
+{{- if kindIs "map" $image }}
+  {{- $name := printf "%s:%v" ($image.repository | default "localhost/podwire") ($image.tag | default .Chart.AppVersion) }}
+  {{- $image = list $name $image.digest | compact | join "@" }}
+{{- end }}
+{{- quote $image }}
+{{- end }}
+
+{{- define "podwire.namespace" -}}
+{{ .Values.namespace | default .Release.Namespace }}
+{{- end }}
+
+{{/* One of the files in objects/, with its service account in the pods' namespace. Leases stay where they are. */}}
+{{- define "podwire.objects" -}}
+{{- $namespace := include "podwire.namespace" .root }}
+{{- $text := .root.Files.Get (printf "objects/%s.yaml" .name) }}
+{{- $account := "(kind: ServiceAccount(, |\\s+metadata:\\s+)name: [a-z-]+,?\\s+namespace: )kube-system" }}
+{{- $text = regexReplaceAll $account $text (printf "${1}%q" $namespace) }}
+{{- replace "serviceaccount:kube-system:" (printf "serviceaccount:%s:" $namespace) $text }}
+{{- end }}
+
+{{/* The metadata of a workload's pods. `own` is that workload's values. */}}
+{{- define "podwire.podMetadata" -}}
+{{- $labels := dict "app.kubernetes.io/name" "podwire" "app.kubernetes.io/component" .component -}}
+labels: {{ merge $labels (.own.podLabels | default dict) (.values.podLabels | default dict) | toJson }}
+{{- with merge dict (.own.podAnnotations | default dict) (.values.podAnnotations | default dict) }}
+annotations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* Where those pods run. What `own` leaves empty comes from the shared values, and then from `usual`. */}}
+{{- define "podwire.placement" -}}
+{{- $selector := merge (dict "kubernetes.io/os" .os) (.own.nodeSelector | default .values.nodeSelector | default dict) -}}
+nodeSelector: {{ toJson $selector }}
+{{- range $key := list "priorityClassName" "tolerations" "affinity" "imagePullSecrets" }}
+{{- with get $.own $key | default (get $.values $key) | default (get $.usual $key) }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "podwire.resources" -}}
+{{ .own.resources | default .values.resources | default (dict "requests" (dict "cpu" "10m" "memory" "32Mi")) | toJson }}
+{{- end }}
+
+{{/* The agents' flags that have values of their own, and then the others. */}}
+{{- define "podwire.agentFlags" -}}
+{{- $flags := list }}
+{{- $names := dict "backend" "backend" "mtu" "mtu" "encryption" "encryption" "wireguardPort" "wireguard-port" }}
+{{- $_ := merge $names (dict "isolation" "isolation" "fastPath" "fast-path" "nodeportAddresses" "nodeport-addresses") }}
+{{- $_ := merge $names (dict "services" "services" "policyAudit" "policy-audit") }}
+{{- range $key, $name := $names }}
+  {{- with get $.Values.agent $key }}
+    {{- if regexMatch (printf "(^| )--%s( |=|$)" $name) (join " " $.Values.agent.flags) }}
+      {{- fail (printf "agent.flags: --%s is also set as agent.%s; remove one" $name $key) }}
+    {{- end }}
+    {{- $flags = append $flags (ternary (printf "--%s" $name) (printf "--%s=%v" $name .) (kindIs "bool" .)) }}
+  {{- end }}
+{{- end }}
+{{- concat $flags .Values.agent.flags | toJson }}
 {{- end }}
 
 {{/* Where the agent serves its probes, or nothing. */}}

@@ -6,7 +6,7 @@
 {{- $args := dict "values" .Values "named" $named "command" (list "uninstall" "--linger") }}
 {{- if not .Values.uninstall }}
   {{- $_ := set $named "cluster-cidr" (include "podwire.clusterCidr" .) }}
-  {{- $flags := $agent.flags }}
+  {{- $flags := include "podwire.agentFlags" . | fromJsonArray }}
   {{- if has "--services" $flags }}
     {{- $_ := required "apiServer: --services needs it, since the agent cannot reach a Service that it has yet to serve" .Values.apiServer }}
   {{- end }}
@@ -17,15 +17,17 @@
 {{- else if not $status }}
   {{- fail "metricsBindAddress: with uninstall, only its probe shows that a node is clean; give an address" }}
 {{- end }}
-{{ .Files.Get "objects/agent-policy.yaml" }}
+{{ include "podwire.objects" (dict "root" . "name" "agent-policy") }}
 ---
-{{ .Files.Get "objects/agent-rights.yaml" }}
+{{ include "podwire.objects" (dict "root" . "name" "agent-rights") }}
 ---
+{{- $usual := include "podwire.agentPlacement" . | fromYaml }}
+{{- $pod := dict "values" .Values "own" .Values.agent "usual" $usual "component" "agent" "os" "linux" }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: podwire
-  namespace: kube-system
+  namespace: {{ include "podwire.namespace" . | quote }}
   labels: {app.kubernetes.io/name: podwire, app.kubernetes.io/component: agent}
 spec:
   selector:
@@ -39,19 +41,16 @@ spec:
       maxUnavailable: {{ toJson $agent.maxUnavailable }}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: podwire, app.kubernetes.io/component: agent}
+      {{- include "podwire.podMetadata" $pod | nindent 6 }}
     spec:
       serviceAccountName: podwire
-      priorityClassName: system-node-critical
       hostNetwork: true
       enableServiceLinks: false
-      nodeSelector: {kubernetes.io/os: linux}
-      tolerations:
-        - operator: Exists
+      {{- include "podwire.placement" $pod | nindent 6 }}
       containers:
         - name: agent
           image: {{ include "podwire.image" . }}
-          imagePullPolicy: IfNotPresent
+          imagePullPolicy: {{ .Values.imagePullPolicy | default "IfNotPresent" }}
           command: [podwire]
           args: {{ include "podwire.args" $args }}
           env:
@@ -59,6 +58,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: PODWIRE_SYSCTL_DIR
               value: /host/proc/sys/net
+            {{- range concat (.Values.extraEnv | default list) (.Values.agent.extraEnv | default list) }}
+            - {{ toJson . }}
+            {{- end }}
           securityContext:
             runAsUser: 0
             runAsGroup: 0
@@ -68,9 +70,8 @@ spec:
             seccompProfile: {type: RuntimeDefault}
             # SELinux's usual type for containers may not write to the host's folders or sysctls.
             seLinuxOptions: {type: spc_t, level: s0}
-          # There are no limits: an agent that is throttled or killed repairs nothing.
-          resources:
-            requests: {cpu: 10m, memory: 32Mi}
+          # By default there are no limits: an agent that is throttled or killed repairs nothing.
+          resources: {{ include "podwire.resources" $pod }}
           {{- if and $status (not .Values.uninstall) }}
           livenessProbe: {{ include "podwire.livenessProbe" $status }}
           {{- end }}
@@ -89,3 +90,9 @@ spec:
         - {name: cni-conf, hostPath: {path: {{ $confDir }}, type: DirectoryOrCreate}}
         - {name: cni-state, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
         - {name: sysctls, hostPath: {path: /proc/sys/net, type: Directory}}
+
+{{- define "podwire.agentPlacement" -}}
+priorityClassName: system-node-critical
+tolerations:
+  - operator: Exists
+{{- end }}

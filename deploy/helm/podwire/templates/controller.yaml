@@ -13,10 +13,10 @@
 {{- if and $isAlone (gt $replicas 1) }}
   {{- fail "controller.replicas: with --leader-elect=false, two would give one range twice; use 1" }}
 {{- end }}
-{{ .Files.Get "objects/controller-rights.yaml" }}
+{{ include "podwire.objects" (dict "root" . "name" "controller-rights") }}
 {{- if include "podwire.hasCloud" . }}
 ---
-{{ .Files.Get "objects/controller-cloud-rights.yaml" }}
+{{ include "podwire.objects" (dict "root" . "name" "controller-cloud-rights") }}
 {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -41,13 +41,15 @@ metadata:
   labels: {app.kubernetes.io/name: podwire, app.kubernetes.io/component: controller}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podwire-controller-lease}
 subjects:
-  - {kind: ServiceAccount, name: podwire-controller, namespace: kube-system}
+  - {kind: ServiceAccount, name: podwire-controller, namespace: {{ include "podwire.namespace" . | quote }} }
 ---
+{{- $usual := include "podwire.controllerPlacement" . | fromYaml }}
+{{- $pod := dict "values" .Values "own" .Values.controller "usual" $usual "component" "controller" "os" "linux" }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: podwire-controller
-  namespace: kube-system
+  namespace: {{ include "podwire.namespace" . | quote }}
   labels: {app.kubernetes.io/name: podwire, app.kubernetes.io/component: controller}
 spec:
   replicas: {{ $replicas }}
@@ -62,39 +64,22 @@ spec:
   {{- end }}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: podwire, app.kubernetes.io/component: controller}
+      {{- include "podwire.podMetadata" $pod | nindent 6 }}
     spec:
       serviceAccountName: podwire-controller
-      priorityClassName: system-cluster-critical
       # There is no pod network until the controller has run.
       hostNetwork: true
       enableServiceLinks: false
-      nodeSelector: {kubernetes.io/os: linux}
-      # The taints of a new cluster, and no others, so that a replica leaves a node that is drained or dead.
-      tolerations:
-        - {key: node.kubernetes.io/not-ready, operator: Exists}
-        - {key: node.kubernetes.io/network-unavailable, operator: Exists}
-        - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
-        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
-        - {key: CriticalAddonsOnly, operator: Exists}
-      affinity:
-        # Its token can change every Node, so it is best kept away from workloads.
-        nodeAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              preference:
-                matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels: {app.kubernetes.io/name: podwire, app.kubernetes.io/component: controller}
+      {{- include "podwire.placement" $pod | nindent 6 }}
       containers:
         - name: controller
           image: {{ include "podwire.image" . }}
-          imagePullPolicy: IfNotPresent
+          imagePullPolicy: {{ .Values.imagePullPolicy | default "IfNotPresent" }}
           command: [podwire]
           args: {{ include "podwire.args" $args }}
+          {{- with concat (.Values.extraEnv | default list) (.Values.controller.extraEnv | default list) }}
+          env: {{ toJson . }}
+          {{- end }}
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532
@@ -103,8 +88,7 @@ spec:
             capabilities: {drop: [ALL]}
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
-          resources:
-            requests: {cpu: 10m, memory: 32Mi}
+          resources: {{ include "podwire.resources" $pod }}
           {{- if $status }}
           livenessProbe: {{ include "podwire.livenessProbe" $status }}
           readinessProbe: {{ include "podwire.readinessProbe" $status }}
@@ -112,4 +96,27 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
 {{- else if or $controller.flags $controller.replicas $lease $leaseNamespace }}
   {{- fail "controller: there is none to configure; set allocateNodeCidrs to true" }}
+{{- end }}
+
+{{- define "podwire.controllerPlacement" -}}
+priorityClassName: system-cluster-critical
+# The taints of a new cluster, and no others, so that a replica leaves a node that is drained or dead.
+tolerations:
+  - {key: node.kubernetes.io/not-ready, operator: Exists}
+  - {key: node.kubernetes.io/network-unavailable, operator: Exists}
+  - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
+  - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+  - {key: CriticalAddonsOnly, operator: Exists}
+affinity:
+  # Its token can change every Node, so it is best kept away from workloads.
+  nodeAffinity:
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 100
+        preference:
+          matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+  podAntiAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      - topologyKey: kubernetes.io/hostname
+        labelSelector:
+          matchLabels: {app.kubernetes.io/name: podwire, app.kubernetes.io/component: controller}
 {{- end }}

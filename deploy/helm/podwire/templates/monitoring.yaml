@@ -9,7 +9,7 @@
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
-metadata: {name: podwire, namespace: kube-system, labels: {{ toJson $labels }} }
+metadata: {name: podwire, namespace: {{ include "podwire.namespace" . | quote }}, labels: {{ toJson $labels }} }
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: podwire}
@@ -28,7 +28,7 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-metadata: {name: podwire, namespace: kube-system, labels: {{ toJson $labels }} }
+metadata: {name: podwire, namespace: {{ include "podwire.namespace" . | quote }}, labels: {{ toJson $labels }} }
 spec:
   {{- $link := printf "runbook_url: %s/" ($monitoring.manualUrl | default "docs" | trimSuffix "/") }}
   {{- .Files.Get "monitoring/alerts.yaml" | replace "runbook_url: docs/" $link | nindent 2 }}
@@ -37,7 +37,7 @@ spec:
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata: {name: podwire-dashboard, namespace: kube-system, labels: {{ merge (dict "grafana_dashboard" "1") $labels | toJson }} }
+metadata: {name: podwire-dashboard, namespace: {{ include "podwire.namespace" . | quote }}, labels: {{ merge (dict "grafana_dashboard" "1") $labels | toJson }} }
 data:
   podwire.json: {{ .Files.Get "monitoring/dashboard.json" | toJson }}
 {{- end }}

@@ -16,6 +16,7 @@ const PATIENCE: Duration = Duration::from_millis(300);
 const ATTEMPTS: usize = 3;
 /// With this many sizes in a step, three steps find any MTU up to a jumbo frame's.
 const SIZES_PER_STEP: u16 = 22;
+const MOST_STEPS: usize = 7;
 
 /// One range that was probed.
 #[derive(Debug)]
@@ -39,14 +40,19 @@ pub fn examine(store: &Store, ranges: &[IpNet], ports: &[(Protocol, u16)]) -> Re
     for _ in 0..ATTEMPTS {
         exchange(&mut round, &taps, |target, answers| unanswered(target, answers, ports))?;
     }
-    let mut width = round.targets.iter().map(|(target, _)| target.mtu).max().unwrap_or(0);
-    while width > 1 {
-        let stride = width.div_ceil(SIZES_PER_STEP);
+    let mut stride = round.targets.iter().map(|(target, _)| target.mtu).max().unwrap_or(0);
+    for _ in 0..MOST_STEPS {
+        let found = |round: &Round| Vec::from_iter(round.targets.iter().map(|(_, answers)| answers.largest));
+        let before = found(&round);
+        stride = stride.div_ceil(SIZES_PER_STEP).max(1);
         exchange(&mut round, &taps, |target, answers| {
             let sizes = (answers.largest..target.mtu).step_by(stride.into()).skip(1).take(SIZES_PER_STEP.into());
             sizes.filter(|_| answers.largest > 0).map(Question::Pods).collect()
         })?;
-        width = stride;
+        // An answer that is late or lost makes an MTU seem smaller, so the last step must find nothing more.
+        if stride == 1 && found(&round) == before {
+            break;
+        }
     }
     let conclude = |(target, answers): &(Target, Answers)| {
         let diagnosis = diagnose(own, ours, target, answers);

@@ -1,17 +1,15 @@
 //! `podwire migrate`.
 
-use std::io::{self, IsTerminal};
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Args;
 use migrate::{Migration, Plan, Request};
 use serde_json::json;
 
-use super::policy::print_effects;
-use crate::commands::WrongUsage;
 use crate::commands::cluster_flags::ClusterFlags;
+use crate::commands::consent::Consent;
 use crate::commands::manifest::Manifest;
 use crate::commands::passed_flags::parse;
+use crate::commands::policy_effects::print_effects;
 use crate::output::{self, Format};
 
 /// Move nodes from flannel to podwire with their pods running, or move them back
@@ -19,13 +17,8 @@ use crate::output::{self, Format};
 /// It shows its plan, and then takes one node at a time. It deletes no workload, and can be stopped and run again.
 #[derive(Debug, Args)]
 pub struct Migrate {
-    /// Only show the plan
-    #[arg(long)]
-    dry_run: bool,
-
-    /// Do not ask before starting
-    #[arg(long, short)]
-    yes: bool,
+    #[command(flatten)]
+    consent: Consent,
 
     /// The nodes to move, in this order [default: all]
     #[arg(long, value_name = "NAME[,NAME]", value_delimiter = ',')]
@@ -53,11 +46,9 @@ pub struct Migrate {
 
 impl Migrate {
     pub fn execute(self) -> Result<()> {
-        let Self { dry_run, yes, nodes, rollback, no_verify, output, flags, cluster } = self;
+        let Self { consent, nodes, rollback, no_verify, output, flags, cluster } = self;
         parse::<Manifest>(&flags)?;
-        if !dry_run && !yes && !io::stdin().is_terminal() {
-            return Err(WrongUsage("there is no terminal to ask on; give --yes or --dry-run".into()).into());
-        }
+        consent.check()?;
         let say = |text: String| match output {
             Format::Text => _ = output::line(text),
             Format::Json => output::complain(&text),
@@ -75,10 +66,9 @@ impl Migrate {
                 print(plan, rollback)?;
                 effects.map_or(Ok(()), |effects| print_effects(&effects))?;
             }
-            if dry_run {
+            if !consent.is_given()? {
                 return Ok(());
             }
-            ensure!(yes || is_confirmed()?, "nothing was changed");
             migration.run(&manifest, !no_verify, &say).await?;
             say(conclusion(plan, rollback, migration.count_remaining().await?));
             Ok(())
@@ -107,12 +97,6 @@ fn print(plan: &Plan, is_rollback: bool) -> Result<()> {
         lines.push(format!("These nodes will move to podwire, one at a time and with their pods running: {nodes}"));
     }
     lines.iter().chain(&plan.notes).try_for_each(output::line)
-}
-
-fn is_confirmed() -> Result<bool> {
-    output::complain(&"type yes to start");
-    let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
-    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }
 
 fn conclusion(plan: &Plan, is_rollback: bool, remaining: usize) -> String {

@@ -13,8 +13,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-pub use preview::print_effects;
-
 /// Say why a connection is allowed or denied, and show what is
 #[derive(Debug, Args)]
 pub struct Policy {
