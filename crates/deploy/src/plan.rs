@@ -63,6 +63,13 @@ impl Plan {
             Some(value) => Some(["true", "t", "yes", "y", "on", "1"].contains(&value.to_lowercase().as_str())),
             None => is_dropped(ALLOCATE).then_some(false),
         };
+        let earlier = survey.installed.flags(true);
+        for name in request.without.iter().map(|name| format!("--{}", name.trim_start_matches('-'))) {
+            if !earlier.iter().any(|flag| flag_name(flag) == name) {
+                plan.notes
+                    .push(format!("--without has no effect on {name}, since podwire does not run with that flag."));
+            }
+        }
         for flag in survey.installed.flags(wants_controller != Some(false)) {
             let name = flag_name(&flag);
             let is_replaced = request.flags.iter().any(|given| flag_name(given) == name);

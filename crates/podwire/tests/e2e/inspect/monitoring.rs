@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use testkit::cluster::{busybox_dir, tools_dir};
+use testkit::cluster::{busybox_dir, retry, tools_dir};
 
 use crate::agent::site::Site;
 
@@ -21,7 +21,9 @@ pub fn check(site: &Site) {
         "for port in 9620 9621; do {}/bin/wget -qO- -Y off http://127.0.0.1:$port/metrics; done",
         busybox_dir().display()
     );
-    let page = site.cluster.host("node1").run(&scrape);
+    // Some metrics are there only once they have something to count.
+    let node = site.cluster.host("node1");
+    node.run("ip link delete podwire0; cp /etc/cni/net.d/10-podwire.conflist /etc/cni/net.d/05.conflist");
     let [rules, dashboard] =
         ["alerts.yaml", "dashboard.json"].map(|name| std::fs::read_to_string(format!("{FOLDER}/{name}")).unwrap());
     serde_json::from_str::<serde_json::Value>(&dashboard).unwrap();
@@ -29,10 +31,11 @@ pub fn check(site: &Site) {
         [&rules, &dashboard].into_iter().flat_map(|text| text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_'));
     let metrics = Vec::from_iter(words.filter(|word| word.starts_with("podwire_")));
     assert!(metrics.len() > 20);
-    for metric in metrics {
-        let family = metric.trim_end_matches("_total").trim_end_matches("_bucket");
-        assert!(page.contains(&format!("# TYPE {family} ")), "no daemon has {metric}");
-    }
+    retry("every metric exists", || {
+        let page = node.run(&scrape) + &site.cluster.host("node2").run(&scrape);
+        let is_missing = |metric: &&&str| !page.lines().any(|line| line.split([' ', '{']).next() == Some(metric));
+        metrics.iter().find(is_missing).map_or(Ok(()), |metric| Err(format!("no daemon has {metric}")))
+    });
     for alert in rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
         assert!(MANUAL.contains(&format!("\n### {alert}\n")), "the manual has no section for {alert}");
         assert!(rules.contains(&format!("docs/monitoring.md#{}\n", alert.to_lowercase())), "{alert} has no link");

@@ -9,9 +9,9 @@ mod workload;
 
 use std::time::Duration;
 
-use testkit::Scenarios;
-use testkit::cluster::Options;
+use testkit::cluster::{Options, retry};
 use testkit::harness::{Need, Test};
+use testkit::{Scenarios, binary};
 
 use self::programs::Programs;
 use self::status::StatusKeys;
@@ -35,6 +35,20 @@ fn nothing_is_lost_on_direct_routes() {
 fn nothing_is_lost_in_the_tunnel() {
     let flags = "--allocate-node-cidrs --cluster-cidr 10.244.0.0/16,fd00:244::/56";
     upgrade(Options { dual_stack: true, routed: true, ..Options::default() }, flags, "vxlan");
+}
+
+/// Only the first node has been upgraded.
+fn check_partial_answers(site: &Site) {
+    for (line, words) in
+        [("check", "node2: its agent is of another release"), ("flows --duration 1s", "node node2 are missing")]
+    {
+        retry(line, || {
+            let output =
+                site.cluster.host("outside").command(binary!("podwire")).args(line.split(' ')).output().unwrap();
+            let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+            if output.status.code() == Some(2) && printed.contains(words) { Ok(()) } else { Err(printed) }
+        });
+    }
 }
 
 fn upgrade(options: Options, flags: &str, path: &str) {
@@ -61,6 +75,9 @@ fn upgrade(options: Options, flags: &str, path: &str) {
         scenarios.run(&name("policy holds among all pods"), || workload.check_policy());
         scenarios.run(&name("new pods get host ports"), || workload.check_new_host_port(node));
         scenarios.run(&name("old pods pass CHECK"), || old_pods::check(&site, node));
+        if position == 0 {
+            scenarios.run("an old agent gives a partial answer", || check_partial_answers(&site));
+        }
         scenarios.run(&name("status keeps its keys"), || {
             StatusKeys::read(&site, node, Programs::Current).assert_includes(&old_keys);
         });
