@@ -23,7 +23,9 @@ pub fn check(site: &Site) {
     );
     // Some metrics are there only once they have something to count.
     let node = site.cluster.host("node1");
-    node.run("ip link delete podwire0; cp /etc/cni/net.d/10-podwire.conflist /etc/cni/net.d/05.conflist");
+    node.run(
+        "ip link delete podwire0; nft 'table ip wall { chain c { type filter hook forward priority 0; drop; }; }'",
+    );
     let [rules, dashboard] =
         ["alerts.yaml", "dashboard.json"].map(|name| std::fs::read_to_string(format!("{FOLDER}/{name}")).unwrap());
     serde_json::from_str::<serde_json::Value>(&dashboard).unwrap();
