@@ -24,11 +24,13 @@ from kube import cluster
 from one_node import Document, one_node, times_logged, wait
 from pod_departure import create_objects
 
-FLOWS_A_SECOND, ADDS_IN_A_TURN = 5000, 40
+FLOWS_A_SECOND, ADDS_IN_A_TURN = 5000, 25
 LOAD = f"""
 import itertools, socket, sys, time
-sender, start = socket.socket(type=socket.SOCK_DGRAM), time.monotonic()
+start = time.monotonic()
 for number in itertools.count():
+    if number % 60000 == 0:
+        sender = socket.socket(type=socket.SOCK_DGRAM)
     sender.sendto(b"", (sys.argv[1], 1024 + number % 60000))
     time.sleep(max(0, start + number / {FLOWS_A_SECOND} - time.monotonic()))
 """
@@ -84,8 +86,9 @@ def watched_node(podwire: str, turns: int) -> Document:
                             watched += [add_ms() for _ in range(ADDS_IN_A_TURN)]
                             time.sleep(4)
                             sizes += re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{it.pid}/status").read_text())
-                        if report.read_text().count("passed") < 4 * FLOWS_A_SECOND or "gap" in report.read_text():
-                            raise RuntimeError("the watcher has missed flows")
+                        count, gaps = (report.read_text().count(word) for word in ("passed", "gap"))
+                        if count < 4 * FLOWS_A_SECOND or gaps:
+                            raise RuntimeError(f"the watcher has reported {count} flows, and {gaps} gaps")
                 finally:
                     load.kill()
     add_times = {"add_ms": statistics.median(alone), "watched_add_ms": statistics.median(watched)}
@@ -100,7 +103,7 @@ def main() -> None:
     args = parser.parse_args()
     nodes = 20 if args.quick else 500
     report = {"kernel": platform.release(), "cpus": os.cpu_count(), "nodes": nodes, **small_cluster(args.podwire)}
-    report |= watched_node(args.podwire, 1 if args.quick else 2)
+    report |= watched_node(args.podwire, 1 if args.quick else 4)
     with simulated_agents.serve(nodes) as kubeconfig:
         report["large_check_s"] = seconds([args.podwire, "check", "--kubeconfig", kubeconfig])
     args.json.write_text(json.dumps(report))
