@@ -44,19 +44,8 @@ impl Plan {
                 "podwire is in namespace {namespace}, so change it with the chart that put it there"
             ));
         }
-        match survey
-            .other_network()
-            .filter(|_| !plan.is_upgrade && !plan.has("--clear-leftovers") && !plan.has("--uninstall"))
-        {
-            Some(other) if other.contains("flannel") => {
-                return refuse(format!(
-                    "the cluster runs {other}, from which `podwire migrate` moves it with its pods running"
-                ));
-            }
-            Some(other) => {
-                return refuse(format!("the cluster runs {other}; delete that, and then give --clear-leftovers"));
-            }
-            None => {}
+        if !plan.is_upgrade && !plan.has("--uninstall") {
+            plan.refuse_other_network(survey)?;
         }
         let is_dropped = |name: &str| request.without.iter().any(|it| it.trim_start_matches('-') == &name[2..]);
         let wants_controller = match plan.value(ALLOCATE) {
@@ -82,6 +71,21 @@ impl Plan {
         plan.settle_ranges(survey, wants_controller)?;
         plan.settle_services(survey)?;
         Ok(plan)
+    }
+
+    fn refuse_other_network(&self, survey: &Survey) -> Result<()> {
+        match survey.other_network() {
+            Some(other) if other.contains("kube-flannel") => {
+                refuse(format!("the cluster runs {other}, from which `podwire migrate` moves it with its pods running"))
+            }
+            Some(other) => refuse(format!("the cluster runs {other}; delete that, and then give --clear-leftovers")),
+            None if survey.has_flannels_annotations() && !self.has("--clear-leftovers") => {
+                let cure =
+                    "if it runs, as in k3s, see the manual on `podwire migrate`, and otherwise give --clear-leftovers";
+                refuse(format!("the nodes have flannel's annotations; {cure}"))
+            }
+            None => Ok(()),
+        }
     }
 
     fn has(&self, name: &str) -> bool {
@@ -228,6 +232,9 @@ mod tests {
         for (name, cure) in [("kube-flannel-ds", "`podwire migrate`"), ("cilium", "--clear-leftovers")] {
             let survey = Survey { daemon_sets: vec![workload(name, "", "")], ..Survey::default() };
             assert!(flags(&survey, "", "").contains(cure));
+            assert!(flags(&survey, "--clear-leftovers", "").ends_with("nothing was changed"));
         }
+        let daemon_sets = vec![workload("aws-node-termination-handler", "", "")];
+        assert_eq!(flags(&Survey { daemon_sets, ..Survey::default() }, "", ""), "");
     }
 }

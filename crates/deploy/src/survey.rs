@@ -120,12 +120,12 @@ impl Survey {
         Some(mode.map(|mode| mode.trim().trim_matches('"')).filter(|mode| !mode.is_empty()).unwrap_or("iptables"))
     }
 
-    /// The DaemonSet of another pod network that has pods, or `flannel` where that is built in.
+    /// The DaemonSet of another pod network, if it has pods.
     pub(crate) fn other_network(&self) -> Option<String> {
         const NAMES: [&str; 9] = [
-            "flannel",
             "calico-node",
             "canal",
+            "rke2-canal",
             "cilium",
             "kindnet",
             "weave-net",
@@ -133,17 +133,16 @@ impl Survey {
             "antrea-agent",
             "aws-node",
         ];
-        let is_one = |it: &&Value| {
-            it["status"]["desiredNumberScheduled"] != 0 && NAMES.iter().any(|name| name_of(it).contains(name))
-        };
-        let named = self
-            .daemon_sets
+        let is_one = |set: &&Value| NAMES.contains(&name_of(set)) || name_of(set).starts_with("kube-flannel");
+        let found = self.daemon_sets.iter().filter(is_one).find(|set| set["status"]["desiredNumberScheduled"] != 0)?;
+        Some(format!("DaemonSet {}/{}", text(&found["metadata"]["namespace"]), name_of(found)))
+    }
+
+    /// Whether flannel runs as part of another program, or has run.
+    pub(crate) fn has_flannels_annotations(&self) -> bool {
+        self.nodes
             .iter()
-            .find(is_one)
-            .map(|it| format!("DaemonSet {}/{}", text(&it["metadata"]["namespace"]), name_of(it)));
-        let has_flannel =
-            |node: &Value| node["metadata"]["annotations"]["flannel.alpha.coreos.com/backend-type"].is_string();
-        named.or(self.nodes.iter().any(has_flannel).then(|| "flannel".into()))
+            .any(|node| node["metadata"]["annotations"]["flannel.alpha.coreos.com/backend-type"].is_string())
     }
 
     pub(crate) fn count_windows(&self) -> usize {

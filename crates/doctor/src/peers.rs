@@ -15,15 +15,7 @@ const PORTS: [(Protocol, u16); 2] = [(Protocol::Udp, 9), (Protocol::Tcp, 9)];
 
 pub fn check(snapshot: &Snapshot, report: &mut Report) -> Outcome {
     let chosen = snapshot.options.peers.as_ref();
-    for name in chosen.into_iter().flatten().filter(|name| !snapshot.peers.iter().any(|peer| peer.name == **name)) {
-        let row = snapshot.agent.iter().flat_map(|status| &status.peers).find(|peer| peer.name == *name);
-        let cause = row
-            .and_then(|row| row.problem.as_deref())
-            .unwrap_or("this node's agent knows no range of it; see both agents' logs");
-        report.about_peer(name, |report| {
-            report.relay(Severity::Fault, &format!("there is no path to node {name}: {cause}"))
-        });
-    }
+    chosen.into_iter().flatten().for_each(|name| check_is_served(snapshot, name, report));
     if snapshot.peers.is_empty() {
         let is_known = snapshot.agent.is_some() || !snapshot.options.cluster_cidr.is_empty();
         return if is_known {
@@ -51,6 +43,18 @@ pub fn check(snapshot: &Snapshot, report: &mut Report) -> Outcome {
         snapshot.peers.len(),
         routed.len()
     ))
+}
+
+/// A range that has no path is not probed, and must not pass for sound.
+fn check_is_served(snapshot: &Snapshot, name: &str, report: &mut Report) {
+    let rows = Vec::from_iter(snapshot.agent.iter().flat_map(|status| &status.peers).filter(|row| row.name == name));
+    let cause = match rows.iter().find(|row| ["unreachable", "skipped"].contains(&row.path)) {
+        Some(row) => row.problem.as_deref().unwrap_or_default(),
+        None if rows.is_empty() => "this node's agent knows no range of it; see both agents' logs",
+        None => return,
+    };
+    let message = format!("there is no path to node {name}: {cause}");
+    report.about_peer(name, |report| report.relay(Severity::Fault, &message));
 }
 
 /// The link that leads to a peer, unless its route is at fault.

@@ -46,6 +46,16 @@ struct Answer<'a> {
     is_whole: bool,
 }
 
+impl<'a> Answer<'a> {
+    fn whole(node: &'a str, probed: Vec<&'a str>, mut findings: Vec<Finding>) -> Self {
+        // A path that could not be probed is not known to be sound.
+        for finding in findings.iter_mut().filter(|it| it.peer.is_some() && it.severity == Severity::Skipped) {
+            finding.severity = Severity::Unknown;
+        }
+        Self { node, probed, findings, is_whole: true }
+    }
+}
+
 impl Folded {
     fn new(finding: &Finding, nodes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         // The text is a node's, so it is made printable again.
@@ -106,7 +116,7 @@ async fn ask<'a>(
     let peers = probed.iter().map(|name| name.to_string()).collect();
     let question = Check { peers, services: targets.services.clone(), resolvers: targets.resolvers.clone() };
     let silence = match agents.ask(&node.name, &Question::Check(question), patience).await {
-        Ok(findings) => return Answer { node: &node.name, probed, findings, is_whole: true },
+        Ok(findings) => return Answer::whole(&node.name, probed, findings),
         Err(silence) => silence,
     };
     let (severity, message) = match silence {
@@ -167,6 +177,14 @@ mod tests {
     use std::collections::HashMap;
 
     use super::*;
+
+    #[test]
+    fn a_path_that_was_not_probed_is_unknown() {
+        let skipped =
+            Finding { peer: Some("b".into()), ..Finding::new("peers", Severity::Skipped, "not probed", None) };
+        let folded = fold::fold(&[Answer::whole("a", vec!["b"], vec![skipped])]);
+        assert_eq!(Vec::from_iter(folded.iter().map(|it| it.severity)), [Severity::Unknown]);
+    }
 
     #[test]
     fn every_node_probes_and_is_probed_as_often() {
