@@ -24,6 +24,14 @@ jobs:
           fetch-depth: 0
       - uses: ./.github/actions/prepare
       - run: cargo xtask release
+      - if: github.ref_type == 'tag' && vars.REGISTRY != ''
+        env:
+          REGISTRY: ${{ vars.REGISTRY }}
+          AUTH: ${{ secrets.REGISTRY_AUTH }}
+        run: |
+          export REGISTRY_AUTH_FILE="$RUNNER_TEMP/auth.json" HELM_REGISTRY_CONFIG="$RUNNER_TEMP/auth.json"
+          printf %s "$AUTH" >"$REGISTRY_AUTH_FILE"
+          cargo xtask publish "$REGISTRY"
       - uses: actions/upload-artifact@v4
         with:
           name: podwire

@@ -12,8 +12,10 @@ mod hive;
 mod image;
 mod lint;
 mod platform;
+mod publish;
 mod release;
 mod released;
+mod sbom;
 mod setup;
 mod shell;
 mod test;
@@ -45,6 +47,8 @@ enum Task {
     Soak(test::SoakArgs),
     /// Build everything that a release consists of in target/release-files, and try each way to install it
     Release,
+    /// Push the images and the chart of a release to a registry
+    Publish(publish::Args),
 }
 
 fn main() -> ExitCode {
@@ -57,6 +61,7 @@ fn main() -> ExitCode {
         Task::LintScripts => lint::run(),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Soak(args) => test::soak(&args),
+        Task::Publish(args) => publish::run(&args),
         Task::Release => release::run(),
     };
     if let Err(error) = outcome {

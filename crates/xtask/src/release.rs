@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::platform::Platform;
-use crate::{cargo, deb, dist, shell};
+use crate::{cargo, deb, dist, sbom, shell};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The libraries that other programs are meant to use.
@@ -26,7 +26,12 @@ pub fn run() -> Result<()> {
     fs::remove_dir_all(&scratch)?;
     outcome?;
     check_libraries()?;
-    shell::run(Command::new("sh").args(["-ec", "sha256sum -- * | tee .sums; mv .sums SHA256SUMS"]).current_dir(files))
+    write_digests(&files)
+}
+
+pub fn write_digests(files: &Path) -> Result<()> {
+    let script = "rm -f SHA256SUMS; sha256sum -- * >.sums; mv .sums SHA256SUMS";
+    shell::run(Command::new("sh").args(["-ec", script]).current_dir(files))
 }
 
 fn gather(files: &Path) -> Result<()> {
@@ -50,6 +55,7 @@ fn gather(files: &Path) -> Result<()> {
         }
     }
     fs::copy(shell::repository("deploy/podwire.yaml"), files.join("podwire.yaml"))?;
+    fs::write(files.join(format!("podwire-{VERSION}.cdx.json")), format!("{:#}\n", sbom::build()?))?;
     Ok(())
 }
 
