@@ -98,6 +98,7 @@ fn a_segment_that_drops_pod_addresses_gets_the_tunnel_and_nodes_come_and_go() {
     scenarios.run("everything flows", || traffic::check_everything_flows(&site));
     scenarios.run("only nodes can use the tunnel", || traffic::check_only_nodes_can_use_the_tunnel(&site));
     scenarios.run("the fast path serves pods", || traffic::check_the_fast_path_is_in_use(&site));
+    scenarios.run("the node's table is mended", || repairs::check_the_node_table_holds(&site));
     scenarios.run("a block admits another node", || check_a_block_admits_another_node(&site));
     scenarios.run("the path is the tunnel", || site.await_paths("vxlan"));
     scenarios.run("a node goes and comes back", || check_a_node_goes_and_comes_back(&site));
@@ -176,5 +177,6 @@ fn routed_segments_without_kube_proxy_get_the_tunnel_and_every_break_is_mended()
     });
     scenarios.run("a vanished pod is reclaimed", || repairs::check_a_vanished_pod_is_reclaimed(&site));
     scenarios.run("a new node address is followed", || repairs::check_a_new_node_address_is_followed(&site));
+    scenarios.run("the node's table holds", || repairs::check_the_node_table_holds(&site));
     scenarios.run("each break is mended", || repairs::check_each_break_is_mended(&site));
 }

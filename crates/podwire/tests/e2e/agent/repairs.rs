@@ -5,6 +5,7 @@ use testkit::cluster::{Host, retry};
 use testkit::harness::eventually;
 use testkit::{items, text};
 
+use super::simulation::steps::can_protect_tables;
 use super::site::{HOST_PORT, Site, published};
 use crate::web::Client;
 
@@ -38,10 +39,7 @@ pub fn check_each_break_is_mended(site: &Site) {
         "ip neighbour flush dev podwire0 nud permanent",
         "bridge fdb del $(bridge fdb show dev podwire0 | cut -d' ' -f1) dev podwire0",
         "sysctl -qw net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0",
-        "nft flush set inet podwire-node nodes4",
-        "nft flush chain inet podwire-node masquerading",
         "nft flush map inet podwire hostports_any4",
-        "(echo flush ruleset; nft list ruleset) >/run/saved; nft -f /run/saved; nft delete table inet podwire-node",
         "nft flush ruleset",
         flap,
     ] {
@@ -56,6 +54,22 @@ pub fn check_each_break_is_mended(site: &Site) {
     for (&at_node, at_outside) in node.addresses().iter().zip(outside.addresses()) {
         assert_eq!(Client::Host(site.cluster.host("outside")).ask(at_node, HOST_PORT).server, "near");
         assert_eq!(near.netns.reaches(&outside.netns(), at_outside), at_node);
+    }
+}
+
+/// The path must be the tunnel, and no pod may have been isolated. Under `--services` the kernel may refuse the damage.
+pub fn check_the_node_table_holds(site: &Site) {
+    let (near, far, node) = (site.pod("near"), site.pod("far"), site.cluster.host("node1"));
+    let (sound, is_protected) = (state(&node).expect("a sound node"), site.serves_services && can_protect_tables());
+    for damage in [
+        "nft flush set inet podwire-node nodes4",
+        "nft flush chain inet podwire-node masquerading",
+        "(echo delete table inet podwire-node; nft list table inet podwire-node) >/run/saved; nft -f /run/saved
+         nft delete table inet podwire-node",
+    ] {
+        assert_eq!(node.try_run(damage).is_err(), is_protected, "{damage}");
+        eventually(&format!("`{damage}` is undone"), || state(&node).is_ok_and(|state| state == sound));
+        near.netns.reaches(&far.netns, far.addresses[0]);
     }
 }
 

@@ -15,7 +15,7 @@ pub const HOST_PORT: u16 = 8080;
 pub struct Site {
     pub cluster: Cluster,
     pub families: usize,
-    serves_services: bool,
+    pub serves_services: bool,
 }
 
 impl Site {
