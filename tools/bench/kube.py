@@ -154,7 +154,8 @@ class Daemon:
         return int(children[0]) if children else self.process.pid
 
     def cpu_seconds(self):
-        return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{self.pid()}/task").glob("*/schedstat")) / 1e9
+        # This is the id of the process' CPU clock, which also counts the threads that have ended.
+        return time.clock_gettime(~int(self.pid()) << 3 | 2)
 
     def mebibytes(self, field):
         """VmRSS, or its peak VmHWM."""
