@@ -19,7 +19,7 @@ pub use survey::Survey;
 /// The outcome of a step.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why an installation does not start, or does not go on.
+/// Why an installation or a migration does not start, or does not go on.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The API server refused, or did not answer.

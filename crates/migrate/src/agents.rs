@@ -39,8 +39,7 @@ pub async fn set_arguments(api: &Api, arguments: &[String]) -> Result<()> {
 
 /// Applies the output of `podwire manifest`.
 pub async fn install(api: &Api, manifest: &str) -> Result<()> {
-    let applied = async { objects::apply(api, &objects::parse(manifest)?).await };
-    applied.await.map_err(|error| Error::Fault(error.to_string()))
+    objects::apply(api, &objects::parse(manifest)?).await
 }
 
 /// The agent's pod on a node, once it runs with the DaemonSet's arguments. Otherwise says why not.

@@ -11,20 +11,7 @@ mod plan;
 mod pod;
 mod steps;
 
+pub use deploy::{Error, Result};
 use deploy::{items, text};
 pub use plan::{Plan, Request};
 pub use steps::Migration;
-
-/// The outcome of a step.
-pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// Why a migration does not start, or does not go on.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The API server refused, or did not answer.
-    #[error(transparent)]
-    Api(#[from] cluster::Error),
-    /// The cause, and what to do about it.
-    #[error("{0}")]
-    Fault(String),
-}
